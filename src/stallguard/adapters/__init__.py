@@ -1,0 +1,1 @@
+"""One thin file per framework: hooks in, phases out."""

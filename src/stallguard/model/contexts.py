@@ -1,0 +1,45 @@
+"""The stretches of a run whose lengths are learnt apart. A context's number is its heartbeat slot."""
+
+STARTUP = 0  # from the guard's construction to its first fit
+IDLE = 1
+SCRIPT = 2  # under `stallguard run`, with no guard in the code
+PAUSED = 3
+SETUP = 4
+SANITY_CHECK = 5
+FIRST_STEP = 6
+EPOCH_START = 7
+EPOCH_FIRST_STEP = 8
+STEP = 9
+FETCH = 10  # all that lies between two steps
+EPOCH_TAIL = 11  # from the last batch to the next hook
+EPOCH_END = 12
+EVAL_START = 13
+EVAL_FIRST_STEP = 14
+EVAL_STEP = 15
+EVAL_FETCH = 16
+EVAL_END = 17
+CHECKPOINT = 18
+TEARDOWN = 19
+FIRST_CUSTOM = 20  # guard.phase(name) takes the slots from here on
+SLOTS = 64
+
+OUTSIDE_FIT = frozenset({STARTUP, IDLE, SCRIPT})
+STEPS = frozenset({FIRST_STEP, EPOCH_FIRST_STEP, STEP})
+EVALUATION = frozenset({SANITY_CHECK, EVAL_START, EVAL_FIRST_STEP, EVAL_STEP, EVAL_FETCH, EVAL_END})
+PER_BATCH = frozenset({STEP, FETCH, EVAL_STEP, EVAL_FETCH})
+
+PHASES = {
+    STARTUP: "startup",
+    IDLE: "idle",
+    SCRIPT: "script",
+    PAUSED: "paused",
+    SETUP: "startup",
+    EPOCH_START: "data",
+    FETCH: "data",
+    EPOCH_TAIL: "epoch_end",
+    EPOCH_END: "epoch_end",
+    CHECKPOINT: "checkpoint",
+    TEARDOWN: "teardown",
+    **dict.fromkeys(STEPS, "step"),
+    **dict.fromkeys(EVALUATION, "validation"),
+}

@@ -1,0 +1,107 @@
+"""Stacks, and what the operating system knows about the threads that own them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Frame(Struct, frozen=True, array_like=True, gc=False):
+    file: str
+    line: int
+    function: str  # bare, with no class in front
+    user: bool = False  # the user's own code
+    code: str = ""
+    blocks: tuple[str, ...] = ()  # headers of the while, for, with and try blocks around it, innermost first
+
+
+Stack = tuple[Frame, ...]  # innermost frame first
+
+WaitKind = Literal["open", "read", "write", "socket", "poll", "file_lock", "futex", "sleep", "child", "disk"]
+
+
+class Wait(Struct, frozen=True, omit_defaults=True):
+    """The system call that a thread is blocked in."""
+
+    kind: WaitKind
+    descriptor: int | None = None
+    target: str = ""  # a path, "pipe:[inode]", or a peer's address
+
+
+class Thread(Struct, frozen=True, omit_defaults=True):
+    id: int = 0
+    name: str = ""
+    stack: Stack = ()
+    main: bool = False
+    daemon: bool | None = None
+    running: bool | None = None  # on a core or waiting for one; None when the source cannot tell
+    wait: Wait | None = None
+    cpu_seconds: float = 0.0
+    wakeups: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0  # console output excluded
+    handling: str = ""  # the exception that it is in the middle of handling
+    lock_file: str = ""  # the lock file that it polls
+
+
+class FileLock(Struct, frozen=True, omit_defaults=True):
+    path: str
+    exists: bool = True
+    holder_pid: int | None = None
+    holder_command: str = ""
+    age_seconds: float | None = None
+
+
+ProcessState = Literal["alive", "stopped", "traced", "dead"]
+
+
+class Process(Struct, frozen=True, omit_defaults=True):
+    pid: int = 0
+    parent: int | None = None
+    command: str = ""
+    state: ProcessState = "alive"
+    threads: tuple[Thread, ...] = ()
+    rank: int | None = None  # known only for a pasted dump whose lines name it
+    guarded: bool = False  # has a watchdog of its own
+    holds_gil: bool = False  # no other Python thread gets to run
+    at_terminal: bool = False
+    peers: tuple[str, ...] = ()  # addresses of its open connections
+    bytes_on_network: int = 0
+    locks: tuple[FileLock, ...] = ()  # those it waits for
+
+
+class Collective(Struct, frozen=True, omit_defaults=True):
+    """One entry of PyTorch's flight recorder."""
+
+    group: str
+    sequence: int
+    operation: str
+    sizes: str = ""
+    done: bool = True
+    caller: Frame | None = None  # the innermost frame of the user's code
+
+
+class Capture(Struct, frozen=True, omit_defaults=True):
+    """One look at a process and its descendants. The first process is the one that trains."""
+
+    processes: tuple[Process, ...] = ()
+    training_thread: int | None = None
+    collectives: tuple[Collective, ...] = ()
+    shm_free_bytes: int | None = None
+    tracker_log: str = ""  # path of wandb's debug-internal.log
+    tracker_log_lines: tuple[str, ...] = ()
+    gaps: tuple[str, ...] = ()  # sources that did not answer, as sentences
+
+
+class StackGroup(Struct, frozen=True):
+    """Threads that stand at the same place."""
+
+    owners: tuple[str, ...]
+    stack: Stack
+    idle: bool = False  # a helper thread that waits as it always does
+
+
+class HotStack(Struct, frozen=True, array_like=True):
+    """One row of a sampled profile."""
+
+    samples: int
+    stack: Stack

@@ -1,0 +1,77 @@
+"""Verdicts and stacks as plain text."""
+
+import os
+import textwrap
+from collections.abc import Iterable
+
+from stallguard.model.incident import Incident, Location
+from stallguard.model.stacks import Frame, StackGroup
+from stallguard.model.text import duration, listed, plain, shorten
+
+WIDTH = 100
+_INDENT = " " * 12
+
+
+def verdict_text(incident: Incident, stacks_path: str = "", *, cwd: str = "") -> str:
+    """The verdict, at most 100 columns wide. Paths under `cwd` are shown relative to it."""
+    lines = _wrap(f"StallGuard: {incident.headline}", "", "  ")
+    lines += _field("Cause", [incident.summary])
+    if location := incident.location:
+        lines += _field("Where", [where(location, cwd)])
+        if location.code:
+            lines.append(shorten(f"{_INDENT}  {plain(location.code)}", WIDTH))
+    lines += _field("Evidence", incident.evidence)
+    lines += _field("Next", [incident.advice])
+    if stacks_path:
+        lines += _field("Stacks", [relative(stacks_path, cwd)])
+    return "\n".join(lines)
+
+
+def recovery_text(incident: Incident) -> str:
+    what = {"freeze": "training resumed", "backlog": "the backlog cleared"}.get(incident.kind, "the slowdown ended")
+    return f"StallGuard: {what} after {duration(incident.seconds)} (incident {incident.number}, {incident.cause.value})."
+
+
+def notice_text(message: str) -> str:
+    return "\n".join(_wrap(f"StallGuard: {message}", "", "  "))
+
+
+def stacks_text(groups: Iterable[StackGroup]) -> str:
+    """Every stack in full, innermost frame first, with the user's frames marked."""
+    lines = ["Innermost call first. A '>' marks your own code."]
+    for group in groups:
+        lines += ["", plain(listed(group.owners, 12)) + (" (idle as usual)" if group.idle else "")]
+        for frame in group.stack:
+            lines.append(f"  {'>' if frame.user else ' '} {plain(where(frame))}")
+            if frame.user and frame.code:
+                lines.append(f"        {plain(frame.code)}")
+        if not group.stack:
+            lines.append("    (no Python stack)")
+    return "\n".join(lines) + "\n"
+
+
+def where(place: Location | Frame, cwd: str = "") -> str:
+    return f"{relative(place.file, cwd)}:{place.line} in {place.function}"
+
+
+def relative(path: str, cwd: str) -> str:
+    return path.removeprefix(cwd.rstrip(os.sep) + os.sep) if cwd else path
+
+
+def for_terminal(text: str, *, colour: bool) -> str:
+    """Clear the line that a progress bar is drawn on, so that the text starts at the margin."""
+    first, newline, rest = text.partition("\n")
+    if colour:
+        first = f"\x1b[1m{first}\x1b[0m"
+    return f"\r\x1b[K{first}{newline}{rest}\n"
+
+
+def _field(label: str, paragraphs: Iterable[str]) -> list[str]:
+    lines: list[str] = []
+    for paragraph in paragraphs:
+        lines += _wrap(paragraph, _INDENT if lines else f"  {label:<10}", _INDENT)
+    return lines
+
+
+def _wrap(text: str, first: str, rest: str) -> list[str]:
+    return textwrap.wrap(plain(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)

@@ -1,0 +1,1 @@
+"""The only code that knows the formats: heartbeat, messages, journal and rank status."""

@@ -1,0 +1,1 @@
+"""Readers of stacks, processes, the host and the GPU. They never judge."""
