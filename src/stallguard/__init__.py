@@ -1,1 +1,20 @@
+"""Says what stalled a training run, on which rank, at which line, why, and what to do."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stallguard.adapters.callback import StallGuardCallback
+    from stallguard.probe.guard import Guard, watch
+
+__all__ = ["Guard", "StallGuardCallback", "watch"]
 __version__ = "0.1.0"
+
+_HOMES = {"Guard": "probe.guard", "watch": "probe.guard", "StallGuardCallback": "adapters.callback"}
+
+
+def __getattr__(name: str) -> object:
+    # On demand, so that the watchdog and the command never load the probe.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stallguard' has no attribute {name!r}")
+    return getattr(import_module(f"stallguard.{_HOMES[name]}"), name)

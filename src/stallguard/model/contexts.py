@@ -20,13 +20,15 @@ EVAL_FETCH = 16
 EVAL_END = 17
 CHECKPOINT = 18
 TEARDOWN = 19
-FIRST_CUSTOM = 20  # guard.phase(name) takes the slots from here on
+BETWEEN_LOOPS = 20  # under watch(), where any code at all may follow a loop
+FIRST_CUSTOM = 21  # guard.phase(name) takes the slots from here on
 SLOTS = 64
 
 OUTSIDE_FIT = frozenset({STARTUP, IDLE, SCRIPT})
 STEPS = frozenset({FIRST_STEP, EPOCH_FIRST_STEP, STEP})
 EVALUATION = frozenset({SANITY_CHECK, EVAL_START, EVAL_FIRST_STEP, EVAL_STEP, EVAL_FETCH, EVAL_END})
 PER_BATCH = frozenset({STEP, FETCH, EVAL_STEP, EVAL_FETCH})
+NEVER_LEARNT = OUTSIDE_FIT | {PAUSED, SETUP, SANITY_CHECK, FIRST_STEP, BETWEEN_LOOPS}
 
 PHASES = {
     STARTUP: "startup",
@@ -39,6 +41,7 @@ PHASES = {
     EPOCH_TAIL: "epoch_end",
     EPOCH_END: "epoch_end",
     CHECKPOINT: "checkpoint",
+    BETWEEN_LOOPS: "epoch_end",
     TEARDOWN: "teardown",
     **dict.fromkeys(STEPS, "step"),
     **dict.fromkeys(EVALUATION, "validation"),

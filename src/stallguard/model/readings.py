@@ -6,7 +6,7 @@ from msgspec import Struct
 
 Activity = Literal[
     "startup", "data", "compute", "backward", "peers", "validation", "checkpoint", "logging", "compile",
-    "stalled", "idle",
+    "epoch_end", "stalled", "idle",
 ]  # fmt: skip
 Budget = dict[Activity, float]  # seconds spent on each
 

@@ -12,6 +12,7 @@ class Frame(Struct, frozen=True, array_like=True, gc=False):
     user: bool = False  # the user's own code
     code: str = ""
     blocks: tuple[str, ...] = ()  # headers of the while, for, with and try blocks around it, innermost first
+    calls: tuple[str, ...] = ()  # names called in the outermost of those loops, or else in the function
 
 
 Stack = tuple[Frame, ...]  # innermost frame first

@@ -18,17 +18,25 @@ class Identity(Struct, frozen=True):
     restarts: int = 0  # as the launcher counts them
 
 
+class Loop(Struct, frozen=True, omit_defaults=True):
+    """The passes that a fit makes over its training data, or over its evaluation data."""
+
+    active: bool = False  # a pass is under way, and not known to be past its last batch
+    batch: int = 0  # batches begun in the latest pass
+    length: int | None = None
+    ended: int = 0  # passes
+    last_batches: int = 0  # in the last pass that ended
+
+
 class Position(Struct, frozen=True, omit_defaults=True):
     phase: str = "startup"
-    step: int = 0  # training steps begun before this one
+    step: int = 0
     epoch: int = 0
     fit: int = 0  # fits, evaluations and predictions begun
     in_fit: bool = False
-    in_loop: bool = False  # the current pass over the data has more batches to give
-    batch: int = 0  # batches begun in that pass
-    loops_ended: int = 0
-    last_loop_batches: int = 0
-    loader_length: int | None = None  # of the training data
+    between_batches: bool = False
+    training: Loop = Loop()
+    evaluation: Loop = Loop()
 
 
 class Stall(Struct, frozen=True, omit_defaults=True):
@@ -89,7 +97,7 @@ class RankStatus(Struct, frozen=True, omit_defaults=True):
     format: int
     serial: int = 0  # rises with each write: how peers tell silence without comparing clocks
     host: str = ""
-    pid: int = 0
+    process: ProcessId = ProcessId()
     watchdog: ProcessId = ProcessId()
     position: Position = Position()
     sample: Sample | None = None
@@ -99,6 +107,8 @@ class RankStatus(Struct, frozen=True, omit_defaults=True):
     backlogs: tuple[Finding, ...] = ()
     failure: Failure | None = None
     ending: Ending | None = None
+    leaving: Outcome | None = None  # how it is about to end, should its watchdog not outlive it
+    retired: bool = False  # its watchdog has finished
     has_tracker: bool = False
     label: str = ""  # stands for "Rank N" where a dump gives no rank
     # The rest is set by the rank that leads.

@@ -20,7 +20,9 @@ class WandbRun(Struct, frozen=True):
     project: str = ""
     base_url: str = ""
     api_key: str = ""
+    tags: tuple[str, ...] = ()
     offline: bool = False
+    finished: bool = False  # or finishing: it takes no more records
 
 
 def series_of(sample: Sample, stall_mark: float) -> Series:

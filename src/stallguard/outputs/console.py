@@ -29,7 +29,9 @@ def verdict_text(incident: Incident, stacks_path: str = "", *, cwd: str = "") ->
 
 def recovery_text(incident: Incident) -> str:
     what = {"freeze": "training resumed", "backlog": "the backlog cleared"}.get(incident.kind, "the slowdown ended")
-    return f"StallGuard: {what} after {duration(incident.seconds)} (incident {incident.number}, {incident.cause.value})."
+    return (
+        f"StallGuard: {what} after {duration(incident.seconds)} (incident {incident.number}, {incident.cause.value})."
+    )
 
 
 def notice_text(message: str) -> str:

@@ -1,0 +1,5 @@
+import sys
+
+from stallguard.cli import main
+
+sys.exit(main())

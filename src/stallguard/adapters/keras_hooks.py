@@ -1,0 +1,104 @@
+"""Keras's hooks. None is on a batch's end: overriding one would make every callback synchronous."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+from stallguard.model import contexts
+from stallguard.probe.guard import BaseGuard
+from stallguard.probe.safety import shielded
+
+_INFINITE_CARDINALITY = -1
+
+
+class KerasHooks(BaseGuard):
+    _evaluation_is_the_fit = False
+    _steps_before = _batch = 0
+    _length: int | None = None
+    _infinite = False
+
+    @staticmethod
+    def is_called_by(first_argument: object) -> bool:
+        return first_argument is None or isinstance(first_argument, int | dict)
+
+    def set_params(self, params: Any) -> None:
+        self.params = params
+        self._supports_tf_logs = True  # or tf.keras 2 waits for the GPU at each step, to hand us numbers
+
+    @shielded
+    def on_train_begin(self, logs: Any = None) -> None:
+        frame = _keras_frame("fit")
+        self._begin(getattr(self, "model", None), anchor=frame)
+        self._steps_before = 0
+        self._length = (getattr(self, "params", None) or {}).get("steps")
+        self._infinite = self._length is None and _repeats_for_ever(frame, "steps_per_epoch")
+
+    @shielded
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._progress.epoch_begins(epoch, self._length, infinite=self._infinite)
+
+    @shielded
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._batch = batch
+        self._progress.step_begins(self._steps_before + batch, batch)
+
+    @shielded
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._steps_before += self._length or self._batch + 1
+        self._progress.epoch_ends()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._end()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._evaluation_begins("evaluate", "test")
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._evaluation_begins("predict", "predict")
+
+    @shielded
+    def _evaluation_begins(self, method: str, stage: str) -> None:
+        frame = _keras_frame(method)
+        self._evaluation_is_the_fit = not self._is_in_fit()
+        if self._evaluation_is_the_fit:
+            self._begin(getattr(self, "model", None), anchor=frame)
+            length = (getattr(self, "params", None) or {}).get("steps")
+        else:
+            length, stage = _steps_given(frame), "validation"
+        self._progress.evaluation_begins(stage, length, infinite=_repeats_for_ever(frame, "steps"))
+
+    @shielded
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._progress.evaluation_step_begins(batch)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._progress.evaluation_ends(contexts.EVAL_END)
+        if self._evaluation_is_the_fit:
+            self._end()
+
+    on_predict_batch_begin = on_test_batch_begin
+    on_predict_end = on_test_end
+
+
+def _keras_frame(method: str) -> FrameType | None:
+    """Keras has no hook on an exception, but whether this frame is still on the stack does tell."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != method:
+        frame = frame.f_back
+    return frame
+
+
+def _steps_given(frame: FrameType | None) -> int | None:
+    """Callbacks are not told the length of a fit's validation."""
+    arguments = frame.f_locals if frame else {}
+    loop = arguments.get("epoch_iterator") or arguments.get("data_handler")
+    known = (arguments.get("steps"), getattr(loop, "num_batches", None), getattr(loop, "inferred_steps", None))
+    return next((each for each in known if isinstance(each, int)), None)
+
+
+def _repeats_for_ever(frame: FrameType | None, steps_argument: str) -> bool:
+    arguments = frame.f_locals if frame else {}
+    cardinality = getattr(arguments.get("x"), "cardinality", None)
+    return (
+        arguments.get(steps_argument) is None and callable(cardinality) and int(cardinality()) == _INFINITE_CARDINALITY
+    )

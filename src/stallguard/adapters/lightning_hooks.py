@@ -1,0 +1,124 @@
+"""Lightning's hooks, shared by the `lightning` and `pytorch_lightning` packages."""
+
+from functools import partial
+from typing import Any
+
+from stallguard.adapters.lightning_loggers import LoggerFeed
+from stallguard.model import contexts
+from stallguard.probe.guard import BaseGuard
+from stallguard.probe.queues import checkpoint_queue
+from stallguard.probe.safety import shielded
+
+
+class LightningHooks(BaseGuard):
+    _loggers: LoggerFeed | None = None
+    _log: Any = None
+
+    @staticmethod
+    def is_called_by(first_argument: object) -> bool:
+        return hasattr(first_argument, "fit_loop")
+
+    @property
+    def log(self) -> Any:
+        return self._log
+
+    @log.setter
+    def log(self, method: Any) -> None:
+        # No hook runs before the rendezvous, but Lightning hands its callbacks the module's `log`.
+        self._log = method
+        self._begin_with(getattr(method, "__self__", None))
+
+    @shielded
+    def _begin_with(self, module: Any, trainer: Any = None) -> None:
+        if (trainer := trainer or getattr(module, "_trainer", None)) is None:
+            return
+        strategy = trainer.strategy
+        per_node = getattr(strategy, "num_processes", 1) or 1
+        world = per_node * trainer.num_nodes if hasattr(strategy, "num_processes") else 1
+        self._loggers = LoggerFeed(trainer)
+        self._begin(
+            module,
+            place=(trainer.node_rank * per_node + trainer.local_rank, world) if world > 1 else None,
+            gpu_index=strategy.root_device.index if strategy.root_device.type == "cuda" else None,
+            loggers=list(trainer.loggers),
+            queues=[partial(checkpoint_queue, strategy.checkpoint_io)],
+            on_verdict=self._loggers.hear,
+        )
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._fit is None:
+            self._begin_with(pl_module, trainer)
+        self._progress.enter(contexts.SETUP)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._finish(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish(exception)
+
+    @shielded
+    def _finish(self, error: BaseException | None) -> None:
+        feed, self._loggers = self._loggers, None
+        self._end(error)
+        if feed and not error:
+            feed.log_verdicts()
+
+    @shielded
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.epoch_begins(trainer.current_epoch, trainer.num_training_batches)
+
+    @shielded
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._progress.step_begins(trainer.global_step, batch_idx)
+
+    @shielded
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._progress.step_ends(last=trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches)
+        if self._loggers and self._loggers.active and self._fit and self._session:
+            self._loggers.after_step(self._session.series.take)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.epoch_ends()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.enter(contexts.TEARDOWN)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        self._progress.enter(contexts.CHECKPOINT)
+
+    @shielded
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        sanity = trainer.sanity_checking
+        self._evaluation_begins(
+            "validation", trainer.num_sanity_val_batches if sanity else trainer.num_val_batches, sanity
+        )
+
+    @shielded
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._evaluation_begins("test", trainer.num_test_batches)
+
+    @shielded
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._evaluation_begins("predict", trainer.num_predict_batches)
+
+    def _evaluation_begins(self, stage: str, lengths: list[float] | float, sanity: bool = False) -> None:
+        self._lengths = lengths if isinstance(lengths, list) else [lengths]
+        self._progress.evaluation_begins(stage, sum(self._lengths), sanity=sanity)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._progress.evaluation_step_begins(batch_idx)
+
+    @shielded
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._progress.evaluation_step_ends(last=self._lengths[dataloader_idx : dataloader_idx + 1] == [batch_idx + 1])
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._progress.evaluation_ends()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end

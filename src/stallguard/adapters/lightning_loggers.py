@@ -1,0 +1,67 @@
+"""Gives the series and the verdicts to a Trainer's loggers. W&B is left out: it has a link of its own."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from stallguard.model.incident import Cause, Incident
+from stallguard.model.tracker import PREFIX, Series
+from stallguard.probe.safety import warn_once
+
+
+class LoggerFeed:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._loggers = [
+            each for each in trainer.loggers if "WandbLogger" not in {kind.__name__ for kind in type(each).__mro__}
+        ]
+        self._verdicts: deque[tuple[Incident, str]] = deque(maxlen=20)
+        self._told: set[int] = set()
+        self.active = bool(self._loggers and trainer.log_every_n_steps)
+
+    def hear(self, incident: Incident, text: str) -> None:
+        """Called from a thread of ours. Loggers are not thread-safe, but a frozen trainer is not using them."""
+        self._verdicts.append((incident, text))
+        if incident.kind == "freeze" and incident.open and incident.cause != Cause.LOGGING:
+            self.log_verdicts()
+
+    def after_step(self, take_series: Callable[[], Series]) -> None:
+        trainer = self._trainer
+        # The step at which Lightning is about to log the user's own metrics.
+        step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step - 1)
+        if (step + 1) % trainer.log_every_n_steps == 0 and trainer.is_global_zero:
+            if series := take_series():
+                self._each_logger(lambda logger: logger.log_metrics(dict(series), step=step))
+            self.log_verdicts()
+
+    def log_verdicts(self) -> None:
+        while self._verdicts and self._trainer.is_global_zero:
+            incident, text = self._verdicts.popleft()
+            if incident.number not in self._told:  # MLflow refuses a second value for a parameter
+                self._told.add(incident.number)
+                self._each_logger(lambda logger: _log_verdict(logger, incident, text))  # noqa: B023
+
+    def _each_logger(self, write: Callable[[Any], object]) -> None:
+        for logger in list(self._loggers):
+            try:
+                write(logger)
+            except Exception as error:
+                self._loggers.remove(logger)
+                warn_once("logger", f"{type(logger).__name__} refused our series ({error!r}), and gets no more.")
+
+
+def _log_verdict(logger: Any, incident: Incident, text: str) -> None:
+    name = f"{PREFIX}incident_{incident.number}"
+    experiment = getattr(logger, "experiment", None)
+    if type(experiment).__name__ == "SummaryWriter":
+        # TensorBoard renders Markdown, in which an indented block stays text.
+        experiment.add_text(name, "".join(f"    {line}\n" for line in text.splitlines()), incident.step)  # type: ignore[union-attr]
+        experiment.flush()  # type: ignore[union-attr]
+        return
+    place = incident.location
+    logger.log_hyperparams({
+        f"{name}/cause": incident.cause.value,
+        f"{name}/summary": incident.summary,
+        f"{name}/where": f"{place.file}:{place.line}" if place else "",
+        f"{name}/advice": incident.advice,
+    })  # fmt: skip

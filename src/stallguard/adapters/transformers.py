@@ -1,0 +1,98 @@
+"""The callback for a Hugging Face Trainer, as a plain class for subclassing."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+from transformers.trainer_callback import TrainerCallback
+
+from stallguard.model import contexts
+from stallguard.probe.guard import BaseGuard
+from stallguard.probe.safety import shielded
+
+
+class StallGuardCallback(BaseGuard, TrainerCallback):  # type: ignore[misc]
+    """Takes the options of `stallguard.StallGuardCallback`."""
+
+    _batch = _evaluated = 0
+    _evaluation_is_the_fit = False
+
+    @staticmethod
+    def is_called_by(first_argument: object) -> bool:
+        return hasattr(first_argument, "output_dir")
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._evaluated = 0
+        self._begin(kwargs.get("model"), anchor=_trainer_frame("train"))
+
+    @shielded
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._batch = 0
+        self._progress.epoch_begins(int(state.epoch or 0), _steps_in(kwargs.get("train_dataloader"), args))
+
+    @shielded
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._progress.step_begins(state.global_step, self._batch)
+        self._batch += 1
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.step()
+
+    @shielded
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._progress.step_ends()
+        self._enter_what_follows(control)
+
+    @shielded
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._progress.epoch_ends(contexts.TEARDOWN if control.should_training_stop else contexts.EPOCH_END)
+        self._enter_what_follows(control)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._progress.enter(contexts.EPOCH_END)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end()
+
+    @shielded
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The first that is heard of an evaluation is the end of its first batch."""
+        if not self._evaluated or not self._is_in_fit():
+            self._evaluation_is_the_fit = not self._is_in_fit()
+            if self._evaluation_is_the_fit:
+                self._begin(kwargs.get("model"), anchor=_trainer_frame("evaluate", "predict"))
+            self._evaluated, self._length = 0, _steps_in(kwargs.get("eval_dataloader"))
+            self._progress.evaluation_begins("validation", self._length)
+        self._evaluated += 1
+        self._progress.evaluation_step_begins(self._evaluated)
+        if self._evaluated == self._length:
+            self._progress.evaluation_step_ends(last=True)
+
+    @shielded
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._evaluated = 0
+        self._progress.evaluation_ends(contexts.CHECKPOINT if control.should_save else contexts.EVAL_END)
+        if self._evaluation_is_the_fit:
+            self._end()
+
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        self.on_evaluate(args, state, control)
+
+    def _enter_what_follows(self, control: Any) -> None:
+        """No hook precedes an evaluation or a save, but the flags that order them are set already."""
+        if control.should_evaluate or control.should_save:
+            self._progress.enter(contexts.EVAL_START if control.should_evaluate else contexts.CHECKPOINT)
+
+
+def _trainer_frame(*methods: str) -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name not in methods:
+        frame = frame.f_back
+    return frame
+
+
+def _steps_in(loader: Any, args: Any = None) -> int | None:
+    try:
+        return -(-len(loader) // int(args.gradient_accumulation_steps if args else 1))
+    except TypeError:
+        return None

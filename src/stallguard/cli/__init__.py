@@ -1,0 +1,50 @@
+"""The `stallguard` command: one file for each verb."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from stallguard import __version__
+
+_VERBS = {
+    "demo": "train on embedded data, meet a real freeze, and show the verdict",
+    "report": "the latest job under a folder, live or dead",
+    "status": "a live table of each rank",
+    "run": "watch a command and its Python children, with no change to their code",
+    "dump": "stacks and a verdict now, for any running Python job",
+    "explain": "a verdict on a pasted py-spy, faulthandler, pystack or Ctrl-C dump",
+    "wandb-panels": "save or update a W&B workspace view of the stall panels",
+    "doctor": "what works on this machine, and how to mend the rest",
+}
+
+
+class CommandError(Exception):
+    """Shown as one message, with status 2."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(prog="stallguard", description="Says what stalled a training run, where, and why.")
+    parser.add_argument("--version", action="version", version=f"stallguard {__version__}")
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for name, summary in _VERBS.items():
+        verb = verbs.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        if name in words[:1]:  # only the verb in use is imported
+            module = importlib.import_module(f"stallguard.cli.{name.replace('-', '_')}")
+            module.add_arguments(verb)
+            verb.set_defaults(run=module.run)
+    options = parser.parse_args(words)
+    try:
+        status = int(options.run(options))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (CommandError, OSError) as error:
+        print(f"stallguard {options.verb}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

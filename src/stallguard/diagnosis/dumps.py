@@ -1,0 +1,102 @@
+"""A verdict on stacks alone, as in a pasted dump: the live rules, with no clock and no hooks."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stallguard.diagnosis.freezes import PROOF_SECONDS, judge_freeze
+from stallguard.diagnosis.job import JobEvidence
+from stallguard.diagnosis.libraries import Mark, marks
+from stallguard.diagnosis.local import diagnose
+from stallguard.diagnosis.scene import Scene
+from stallguard.diagnosis.trail import Actor, is_helper_process, is_idle, is_worker, main_actor, training_actor
+from stallguard.model.incident import Cause, Incident
+from stallguard.model.stacks import Capture, Process
+from stallguard.model.status import Identity, Position, RankStatus, Stall
+from stallguard.model.text import counted, listed
+
+_DISTRIBUTED = frozenset({Mark.COLLECTIVE, Mark.RENDEZVOUS, Mark.TRAINING, Mark.MAY_WAIT_FOR_PEERS})
+
+
+def split_into_ranks(capture: Capture) -> list[Capture]:
+    """One capture for each process that trains, with the processes that work for it."""
+    processes = [each for each in capture.processes if any(thread.stack for thread in each.threads)]
+    leaders = [each for each in processes if not (is_worker(each) or _serves(each) or _launches(each))]
+    training = [each for each in leaders if any(_DISTRIBUTED & marks(thread.stack) for thread in each.threads)]
+    siblings = [each for each in leaders if each in training or any(_are_peers(each, other) for other in training)]
+    heads = siblings or (leaders if len({each.parent for each in leaders}) == 1 else leaders[:1]) or processes[:1]
+    heads = heads or list(capture.processes[:1])
+    by_pid = {each.pid: each for each in capture.processes}
+    families = {id(head): [head] for head in heads}
+    latest = heads[0]
+    for process in capture.processes:
+        if id(process) in families:
+            latest = process
+        elif not _launches(process):
+            parent = by_pid.get(process.parent) if process.parent is not None else None
+            head = parent if parent and id(parent) in families else latest
+            families[id(head)].append(process if parent else replace(process, parent=head.pid))
+    return [replace(capture, processes=tuple(family)) for family in families.values()]
+
+
+def explain(capture: Capture, earlier: Capture | None = None, seconds_apart: float = 0.0) -> Incident:
+    ranks = split_into_ranks(capture)
+    numbers = [each.processes[0].rank for each in ranks]
+    numbered = None not in numbers and len(set(numbers)) == len(numbers)
+    scenes = [Scene(each, earlier, seconds_apart, world_size=len(ranks)) for each in ranks]
+    statuses = [
+        RankStatus(
+            Identity("dump", (numbers[index] or 0) if numbered else index, len(ranks)),
+            format=0,
+            position=Position(phase="unknown"),
+            stall=Stall(0, PROOF_SECONDS, 0, diagnose(scene), overdue=True),
+            label="" if numbered else _label(scene.capture.processes[0], index),
+        )
+        for index, scene in enumerate(scenes)
+    ]
+    job = JobEvidence(statuses, len(statuses))
+    alone = statuses[0].stall.finding if statuses[0].stall else None
+    assert alone is not None
+    incident = (judge_freeze(job) if len(statuses) > 1 else None) or job.incident("freeze", statuses[:1], alone)
+    evidence = [line for line in incident.evidence if not line.endswith("ranks reported.")]
+    at_fault = incident.ranks if numbered and not (len(statuses) == 1 and alone.collective) else ()
+    what = "cannot tell the cause" if incident.cause == Cause.UNKNOWN else f"point to {incident.cause.value}"
+    return replace(
+        incident,
+        headline=f"if this job is frozen, its stacks {what}.",
+        evidence=(*evidence, *_idle_threads(scenes)),
+        ranks=at_fault,
+        step=None,
+        seconds=0.0,
+    )
+
+
+def _serves(process: Process) -> bool:
+    return is_helper_process(process) or Mark.POOL_PROCESS in main_actor(process).marks
+
+
+def _launches(process: Process) -> bool:
+    return Mark.LAUNCHER in main_actor(process).doing
+
+
+def _are_peers(process: Process, rank: Process) -> bool:
+    """A rank that is stuck in plain code shows no framework, but it runs what its peers run."""
+    if process.rank is not None:
+        return True
+    roots = [training_actor(Capture((each,))).stack[-1:] for each in (process, rank)]
+    return [(frame.file, frame.function) for frame in roots[0]] == [(frame.file, frame.function) for frame in roots[1]]
+
+
+def _label(process: Process, index: int) -> str:
+    return f"process {process.pid}" if process.pid > 0 else f"stack {index + 1}"
+
+
+def _idle_threads(scenes: Sequence[Scene]) -> list[str]:
+    on_trail = {id(actor.thread) for scene in scenes for actor in scene.trail}
+    idle = [
+        thread
+        for scene in scenes for process in scene.capture.processes for thread in process.threads
+        if id(thread) not in on_trail and is_idle(Actor(process, thread))
+    ]  # fmt: skip
+    names = listed(dict.fromkeys(thread.name[:40] for thread in idle if thread.name), 5)
+    return [f"Idle as usual: {counted(len(idle), 'other thread')}{names and f' ({names})'}."] if idle else []

@@ -1,0 +1,143 @@
+"""Reasons not to call a stall a freeze: signs of life, excuses, and waits that do not count."""
+
+from itertools import takewhile
+
+from stallguard.diagnosis.gpu import draws_real_power
+from stallguard.diagnosis.libraries import Mark
+from stallguard.diagnosis.scene import Scene
+from stallguard.diagnosis.trail import Actor, is_helper_process, is_worker, main_actor
+from stallguard.model.incident import Cause, Finding
+from stallguard.model.stacks import Capture, Process, Stack
+from stallguard.model.text import size
+
+_DATA_BYTES_PER_SECOND = 4096  # above the chatter of logs and heartbeats
+_DELEGATES = frozenset({Mark.QUEUE, Mark.EVENT, Mark.JOIN, Mark.FUTURE, Mark.WAITS_FOR_FEEDER, Mark.EXIT, Mark.NETWORK})
+_OUT_OF_PROCESS = frozenset(
+    {Mark.CHILD, Mark.PROCESS_POOL, Mark.FUTURE, Mark.QUEUE, Mark.LAUNCHER, Mark.WAITS_FOR_WORKER}
+)
+_COMPILERS = ("cc1", "nvcc", "ptxas", "cicc", "clang", "ninja")
+_NEVER_WAITS_FOR_GPU = frozenset(Cause) - {Cause.UNKNOWN, Cause.USER_CODE}
+
+
+def sign_of_life(scene: Scene, finding: Finding) -> str:
+    """What shows that work goes on between two looks. CPU use and console output show nothing."""
+    if scene.earlier is None or scene.seconds_apart <= 0 or scene.culprit.process.state != "alive":
+        return ""
+    rate = _bytes_moved(scene, scene.earlier, finding) / scene.seconds_apart
+    if rate >= _DATA_BYTES_PER_SECOND and not scene.culprit.thread.handling and finding.cause != Cause.FILE_LOCK:
+        return f"data is moving at {size(rate)} a second"
+    if _compiler_works(scene):
+        return "a compiler is at work"
+    if scene.gpu and draws_real_power(scene.gpu) and finding.cause not in _NEVER_WAITS_FOR_GPU:
+        return f"GPU {scene.gpu.index} draws {scene.gpu.watts:.0f} W"
+    return ""
+
+
+def code_in_use(scene: Scene) -> tuple[set[tuple[str, int]], set[tuple[str, str]]]:
+    """The user's lines outside any loop, and all functions, that the trail stands in."""
+    frames = [frame for actor in scene.trail for frame in actor.stack]
+    straight = takewhile(lambda frame: not _loops((frame,)), reversed(scene.culprit.stack))
+    return {(frame.file, frame.line) for frame in straight if frame.user}, {
+        (frame.file, frame.function) for frame in frames
+    }
+
+
+def excuse(scene: Scene) -> str:
+    """A person is at work on the process, so it is not frozen however long it stands."""
+    for actor in scene.trail:
+        attended = actor.process.at_terminal or Mark.PROMPT in actor.marks
+        if actor.process.state == "traced" or Mark.REMOTE_DEBUGGER in actor.marks:
+            return "a debugger has it paused"
+        if Mark.DEBUGGER in actor.marks and attended:
+            return "a debugger is open at a terminal"
+    return ""
+
+
+def is_known_wait(scene: Scene, finding: Finding, *, starting: bool) -> bool:
+    """Whether a wait outside any fit can be a freeze. `starting`: a script that has yet to begin its first."""
+    actor = scene.culprit
+    if finding.collective or finding.cause == Cause.EXIT_BLOCKED or Mark.TRACKER_LIFECYCLE in actor.marks:
+        return True
+    if scene.exiting:
+        return finding.cause == Cause.LOGGING
+    return starting and finding.cause in (Cause.NETWORK, Cause.FILE_LOCK) and Mark.SERVER not in actor.doing
+
+
+def script_may_be_working(scene: Scene, finding: Finding, *, strict: bool) -> bool:
+    """With no hooks to count steps, a loop over data and a long computation look like a stuck line."""
+    if any(process.guarded for process in scene.capture.processes[1:]):
+        return True  # a launcher, whose children are judged by themselves
+    before = _threads(scene.earlier) if scene.earlier else {}
+
+    def woke(actor: Actor) -> bool:
+        return actor.key in before and (
+            bool(actor.thread.running) or actor.thread.wakeups > before[actor.key].thread.wakeups
+        )
+
+    children = [main_actor(each) for each in scene.capture.processes[1:] if not is_helper_process(each)]
+    if any(woke(child) and not child.doing & {Mark.QUEUE, Mark.FILE_LOCK} for child in children):
+        return True
+    if scene.spinning:
+        return not strict
+    iterates = any(loop.startswith("for") for loop in _loops(scene.culprit.stack)[:1])
+    return iterates and woke(scene.culprit) and finding.cause in (Cause.USER_CODE, Cause.DATA_LOADING)
+
+
+def polls(scene: Scene, finding: Finding) -> bool:
+    """It goes round a loop that only waits, so a change of line is no progress."""
+    in_while = any(loop.startswith("while") for loop in _loops(scene.culprit.stack)[:1])
+    retries = bool(scene.culprit.thread.handling) or finding.cause == Cause.FILE_LOCK
+    return retries or (in_while and scene.culprit.waits_in == "sleep")
+
+
+def _loops(stack: Stack) -> list[str]:
+    return [block for frame in stack for block in frame.blocks if block.startswith(("for", "while"))]
+
+
+def _threads(capture: Capture) -> dict[tuple[int, int], Actor]:
+    return {(each.pid, thread.id): Actor(each, thread) for each in capture.processes for thread in each.threads}
+
+
+def _bytes_moved(scene: Scene, earlier: Capture, finding: Finding) -> int:
+    """Bytes moved by those that the training thread may be waiting for, and by nobody else."""
+    doing = frozenset().union(*(actor.doing for actor in scene.trail))
+    on_trail = {actor.key for actor in scene.trail}
+    culprit = scene.culprit
+    # Native code hands its work to threads that show no stack.
+    native = culprit.waits_in in ("futex", "poll") and not culprit.doing & _DELEGATES
+    delegates = bool(culprit.doing & _DELEGATES) or finding.cause == Cause.DEADLOCK
+    with_children = bool(culprit.doing & _OUT_OF_PROCESS) or finding.cause == Cause.SUBPROCESS
+
+    def counts(actor: Actor) -> bool:
+        if actor.key in on_trail:
+            return True
+        if actor.process is culprit.process:
+            return (delegates and Mark.TRACKER not in actor.marks) or (native and not actor.stack)
+        if is_helper_process(actor.process):
+            return Mark.TRACKER in doing
+        return (
+            with_children and not actor.process.guarded and (Mark.WAITS_FOR_WORKER in doing) == is_worker(actor.process)
+        )
+
+    before = _threads(earlier)
+    sockets_before = {process.pid: process.bytes_on_network for process in earlier.processes}
+    moved = 0
+    involved: dict[int, Process] = {}
+    for key, actor in _threads(scene.capture).items():
+        if counts(actor):
+            old = before[key].thread if key in before else None
+            moved += max(0, actor.thread.bytes_read - (old.bytes_read if old else 0))
+            moved += max(0, actor.thread.bytes_written - (old.bytes_written if old else 0))
+            involved[actor.process.pid] = actor.process
+    if finding.cause in (Cause.NETWORK, Cause.LOGGING, Cause.SUBPROCESS) or finding.collective or native or delegates:
+        moved += sum(max(0, each.bytes_on_network - sockets_before.get(pid, 0)) for pid, each in involved.items())
+    return moved
+
+
+def _compiler_works(scene: Scene) -> bool:
+    tools = [each for each in scene.capture.processes[1:] if any(name in each.command[:200] for name in _COMPILERS)]
+    if any(thread.running for each in tools for thread in each.threads):
+        return True
+    helpers = [each for each in scene.capture.processes if "compile_worker" in each.command]
+    busy = scene.spinning or any(thread.running for each in helpers for thread in each.threads)
+    return busy and Mark.COMPILER in scene.culprit.marks

@@ -1,0 +1,48 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+import time
+
+import jinja2
+
+from stallguard.model.job import Job
+from stallguard.model.text import duration, listed, plain, rank_names
+from stallguard.outputs import tables
+from stallguard.outputs.console import where
+from stallguard.outputs.html.charts import charts_of, flame_graph
+
+_MOST_INCIDENTS_IN_FULL = 20
+_MOST_STACKS = 30
+_MOST_RANKS = 2048
+
+
+def render_report(job: Job) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("stallguard.outputs.html", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined, finalize=lambda value: plain(value) if type(value) is str else value,
+    )  # fmt: skip
+    pages.filters.update(
+        duration=duration, listed=listed, where=where, rank_names=rank_names, flame=flame_graph, stamp=_stamp
+    )
+    # The verdict comes first: what ended the job or is still going on, then the rest, latest first.
+    incidents = sorted(
+        job.incidents, key=lambda each: (each.recovered, each.kind not in ("freeze", "crash"), -each.number)
+    )
+    return pages.get_template("report.html.j2").render(
+        job=job,
+        incidents=incidents[:_MOST_INCIDENTS_IN_FULL],
+        more_incidents=incidents[_MOST_INCIDENTS_IN_FULL:],
+        most_stacks=_MOST_STACKS,
+        timelines={rank: charts_of(samples, job.incidents) for rank, samples in job.timelines.items()},
+        budgets=[
+            (each.rank, tables.shares(job.time.ranks.get(each.rank, {}))) for each in tables.telling_ranks(job, 8)
+        ],
+        activities=list(tables.ACTIVITY_NAMES.values()),
+        lost=tables.lost_text(job),
+        columns=tables.RANK_COLUMNS,
+        telling=[tables.rank_row(each, job) for each in tables.telling_ranks(job, 16)],
+        everyone=[tables.rank_row(each, job) for each in tables.telling_ranks(job, _MOST_RANKS)],
+    )
+
+
+def _stamp(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))

@@ -1,0 +1,71 @@
+"""The tables of `report` and `status`, as rows of plain text for the terminal and the HTML page alike."""
+
+from stallguard.model.job import Job
+from stallguard.model.readings import Activity, Budget
+from stallguard.model.status import RankStatus
+from stallguard.model.text import duration, plain, shorten, size
+
+ACTIVITY_NAMES: dict[Activity, str] = {
+    "startup": "start-up", "data": "data wait", "compute": "compute", "compile": "compiling", "peers": "waiting for peers",
+    "validation": "validation", "epoch_end": "epoch end", "checkpoint": "checkpoint", "logging": "logging",
+    "stalled": "stalled", "idle": "outside a fit",
+}  # fmt: skip
+RANK_COLUMNS = ("Rank", "Host", "Phase", "Step", "Pace", "Data wait", "GPU", "Backlog", "State")
+
+
+def telling_ranks(job: Job, most: int) -> list[RankStatus]:
+    """Those at fault, then those that are stalled without waiting for a peer, then the first."""
+    blamed = {rank for incident in job.incidents for rank in incident.ranks[: most // 2]}
+
+    def interest(status: RankStatus) -> tuple[bool, bool]:
+        return status.rank not in blamed, not (status.stall and not status.stall.finding.collective)
+
+    return sorted(sorted(job.ranks, key=interest)[:most], key=lambda status: status.rank)
+
+
+def rank_row(status: RankStatus, job: Job) -> tuple[str, ...]:
+    sample, stall = status.sample, status.stall
+    gpu = sample and sample.gpu
+    if status.ending or job.outcome != "running":
+        state = status.ending.outcome if status.ending else job.outcome
+    elif stall and (stall.counts or stall.excuse):
+        what = (
+            "paused" if stall.excuse else "waits for peers" if stall.finding.collective else stall.finding.cause.value
+        )
+        state = f"{what}, {duration(stall.seconds)}"
+    else:
+        state = next((each.cause.value for each in (*status.slowdowns, *status.backlogs)), "ok")
+    lag = duration(sample.backlog_seconds) if sample and sample.backlog_seconds >= 1 else ""
+    return (
+        str(status.rank),
+        shorten(plain(status.host), 16),
+        shorten(plain(status.position.phase), 16),
+        f"{status.position.step:,}",
+        duration(sample.step_seconds) if sample and sample.step_seconds else "-",
+        f"{sample.data_share:.0%}" if sample and sample.data_share is not None else "-",
+        (
+            "lost"
+            if gpu.lost
+            else f"{'?' if gpu.busy_percent is None else gpu.busy_percent}%, {size(gpu.memory_used or 0)}"
+        )
+        if gpu
+        else "-",
+        lag or (f"{sample.backlog:,}" if sample else "-"),
+        state,
+    )
+
+
+def shares(budget: Budget) -> list[tuple[str, float, float]]:
+    """Each activity that took any time: its name, its seconds and its share."""
+    total = sum(budget.values()) or 1.0
+    return [
+        (name, budget[each], budget[each] / total)
+        for each, name in ACTIVITY_NAMES.items()
+        if budget.get(each, 0) >= 0.05
+    ]
+
+
+def lost_text(job: Job) -> str:
+    gpu_hours = f", or {job.time.gpu_hours_lost:.3g} GPU-hours in all" if job.time.gpu_hours_lost else ""
+    each = " a rank" if job.world_size > 1 else ""
+    return f"Lost to stalls, data, peers, checkpoints and logging: {duration(job.time.seconds_lost)}{each}{gpu_hours}."

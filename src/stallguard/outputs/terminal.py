@@ -1,0 +1,75 @@
+"""`report` and `status` on a terminal."""
+
+import os
+import time
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from stallguard.model.job import Job
+from stallguard.model.text import counted, duration, plain
+from stallguard.outputs import tables
+from stallguard.outputs.console import verdict_text, where
+from stallguard.record import files
+
+_MOST_INCIDENTS = 10
+
+
+def report(job: Job) -> RenderableType:
+    parts: list[RenderableType] = [heading(job)]
+    if len(job.incidents) > _MOST_INCIDENTS:
+        parts.append(Text(f"The last {_MOST_INCIDENTS} incidents follow; --json and --html have them all."))
+    for incident in job.incidents[-_MOST_INCIDENTS:]:
+        state = "recovered after" if incident.recovered else "open for" if incident.open else "lasted"
+        lasted = "" if incident.kind == "crash" else f", {state} {duration(incident.seconds)}"
+        stacks = os.path.join(job.folders[0], f"incident-{incident.number}", files.STACKS_TEXT)
+        parts.append(
+            Text(f"\nIncident {incident.number}: {incident.kind}, {incident.cause.value}{lasted}", style="bold")
+        )
+        parts.append(Text(verdict_text(incident, stacks if os.path.exists(stacks) else "", cwd=os.getcwd())))
+    failure = next((status.failure for status in job.ranks if status.failure), None)
+    if failure and job.outcome == "failed" and not job.incidents:
+        at = f" ({where(failure.location, os.getcwd())})" if failure.location else ""
+        parts.append(Text(plain(f"It ended with {failure.exception}{at}")))
+    if job.time.ranks:
+        parts += [Text(""), _time_table(job), Text(tables.lost_text(job))]
+    return Group(*parts)
+
+
+def status(job: Job) -> RenderableType:
+    table = Table(*tables.RANK_COLUMNS, box=None, pad_edge=False)
+    shown = tables.telling_ranks(job, 24)
+    for each in shown:
+        table.add_row(*map(Text, tables.rank_row(each, job)))
+    parts: list[RenderableType] = [heading(job), table]
+    if len(shown) < len(job.ranks):
+        parts.append(Text(f"... and {counted(len(job.ranks) - len(shown), 'more rank')}"))
+    parts += [
+        Text(plain(f"Incident {each.number} ({each.kind}): {each.summary}")) for each in job.incidents if each.open
+    ]
+    return Group(*parts)
+
+
+def heading(job: Job) -> Text:
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.started_at))
+    attempt = f", attempt {job.attempt}" if job.attempt > 1 else ""
+    ranks = f" {len(job.ranks):,} of {job.world_size:,} ranks recorded." if job.world_size > 1 else ""
+    incidents = counted(len(job.incidents), "incident") if job.incidents else "no incident"
+    return Text(plain(f"Job {job.name}{attempt}: {job.outcome}, {incidents}. Began {began}.{ranks}"), style="bold")
+
+
+def _time_table(job: Job) -> Table:
+    ranks = [each.rank for each in tables.telling_ranks(job, 4) if each.rank in job.time.ranks]
+    columns = [
+        {name: (seconds, share) for name, seconds, share in tables.shares(job.time.ranks[rank])} for rank in ranks
+    ]
+    table = Table("Where the time went", box=None, pad_edge=False)
+    for rank in ranks:
+        table.add_column(f"Rank {rank}", justify="right")
+    for name in tables.ACTIVITY_NAMES.values():
+        if any(name in column for column in columns):
+            table.add_row(
+                name, *(f"{duration(each[name][0])} {each[name][1]:4.0%}" if name in each else "-" for each in columns)
+            )
+    return table

@@ -1,0 +1,45 @@
+"""A short W&B run, in a process of its own, that carries an alert when the user's wandb-core cannot."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+
+from stallguard.model.incident import Incident
+from stallguard.model.tracker import PREFIX, WandbRun
+from stallguard.outputs.wandb_run import as_plain_text, summary_of
+
+
+class Page(msgspec.Struct, frozen=True):
+    run: WandbRun
+    title: str
+    text: str
+    incidents: tuple[Incident, ...]
+    stacks: str
+
+
+def main() -> None:
+    page = msgspec.json.decode(sys.stdin.buffer.read(), type=Page)
+    run = page.run
+    for name in ("SERVICE", "RUN_ID", "RESUME", "NAME", "SWEEP_ID", "SWEEP_PARAM_PATH", "TAGS", "MODE"):
+        os.environ.pop(f"WANDB_{name}", None)
+    os.environ.update(
+        {name: value for name, value in {"WANDB_BASE_URL": run.base_url, "WANDB_API_KEY": run.api_key}.items() if value}
+    )
+    import wandb
+
+    quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True, console="off", init_timeout=20)
+    with tempfile.TemporaryDirectory(prefix="stallguard-") as folder:
+        companion = wandb.init(
+            entity=run.entity or None, project=run.project or None, name=f"stallguard-{run.name or run.id}"[:100],
+            job_type="stallguard", dir=folder, settings=quiet, save_code=False,
+        )  # fmt: skip
+        companion.alert(page.title[:64], as_plain_text(f"About run {run.name} ({run.id}):\n{page.text}"), level="ERROR")
+        for incident in page.incidents:
+            companion.summary.update({**summary_of(incident), PREFIX + "run": run.id})
+        if page.stacks:
+            Path(companion.dir, "stacks.txt").write_text(page.stacks, encoding="utf-8")
+        companion.finish()
+        wandb.teardown()

@@ -1,0 +1,150 @@
+"""This process's own stacks, read from another thread."""
+
+import contextlib
+import faulthandler
+import gc
+import linecache
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import PurePath
+from types import FrameType, TracebackType
+
+from stallguard.diagnosis.libraries import is_users
+from stallguard.model.incident import Location
+from stallguard.model.stacks import Frame, Stack, Thread
+from stallguard.model.text import plain, shorten
+
+_MOST_FRAMES = 200
+_LOCK_ATTRIBUTES = ("lock_file", "lock_file_path", "filename", "path")
+_LOCK_NAME = re.compile(r"(?<![bc])lock", re.I)
+# Before 3.11.9, a collection that starts inside _current_frames can deadlock the interpreter.
+_COLLECTION_IS_UNSAFE = (3, 11) <= sys.version_info < (3, 11, 9)
+
+
+def current_frames() -> dict[int, FrameType]:
+    if not (_COLLECTION_IS_UNSAFE and gc.isenabled()):
+        return sys._current_frames()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        gc.enable()
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def stack_of(frame: FrameType | None) -> Stack:
+    frames: list[Frame] = []
+    while frame is not None and len(frames) < _MOST_FRAMES:
+        code = frame.f_code
+        frames.append(Frame(code.co_filename, frame.f_lineno or 0, code.co_name))
+        frame = frame.f_back
+    return tuple(frames)
+
+
+def all_threads(own_folders: tuple[str, ...]) -> tuple[Thread, ...]:
+    known = {thread.ident: thread for thread in threading.enumerate()}
+    handled = getattr(sys, "_current_exceptions", dict)()
+    threads = []
+    for ident, frame in current_frames().items():
+        thread = known.get(ident)
+        error = handled.get(ident)
+        error = error[1] if isinstance(error, tuple) else error  # a tuple before Python 3.12
+        threads.append(
+            Thread(
+                (thread and thread.native_id) or ident,
+                plain(thread.name) if thread else "",
+                tuple(map(_with_cell_source, stack_of(frame))),
+                daemon=thread.daemon if thread else True,
+                handling=describe_error(error)
+                if isinstance(error, Exception) and _caught_by_user(error, frame, own_folders)
+                else "",
+                lock_file=_polled_lock_file(frame, own_folders),
+            )
+        )
+    return tuple(threads)
+
+
+def describe_error(error: BaseException) -> str:
+    message = ""
+    with contextlib.suppress(Exception):
+        message = " ".join(str(error)[:2000].split())
+    return shorten(plain(f"{type(error).__name__}: {message}".removesuffix(": ")), 300)
+
+
+def raised_at(traceback: TracebackType | None, own_folders: tuple[str, ...]) -> Location | None:
+    location = None
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if is_users(code.co_filename, own_folders):
+            location = Location(code.co_filename, traceback.tb_lineno or 0, code.co_name)
+        traceback = traceback.tb_next
+    return location
+
+
+def answer_signal_into(descriptor: int) -> None:
+    """SIGURG is ignored by default, and it still gets a stack when the GIL is held and ptrace is refused."""
+    if hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
+        # Lightning's teardown resets the handler behind faulthandler's back.
+        faulthandler.unregister(signal.SIGURG)
+        faulthandler.register(signal.SIGURG, descriptor, all_threads=False)
+
+
+def _caught_by_user(error: Exception, frame: FrameType, own_folders: tuple[str, ...]) -> bool:
+    """Libraries handle errors all the time, and a fit may well run inside an `except` block."""
+    catcher = error.__traceback__.tb_frame if error.__traceback__ else None
+    return catcher is next((each for each in outward(frame) if is_users(each.f_code.co_filename, own_folders)), None)
+
+
+def _with_cell_source(frame: Frame) -> Frame:
+    """A notebook's cells are in no file."""
+    entry = linecache.cache.get(frame.file) if "ipykernel_" in frame.file or "<ipython" in frame.file else None
+    if entry is None or len(entry) < 3 or not 0 < frame.line <= len(entry[2]):
+        return frame
+    return Frame(frame.file, frame.line, frame.function, code=entry[2][frame.line - 1])
+
+
+def _polled_lock_file(innermost: FrameType, own_folders: tuple[str, ...]) -> str:
+    """A lock file that is polled is not open, so only the poller's variables know its name."""
+    for frame in outward(innermost):
+        file = frame.f_code.co_filename
+        if re.search(r"filelock|file_baton|portalocker|fasteners", file) and not is_users(file):
+            lock = frame.f_locals.get("self")
+            paths = (getattr(lock, name, None) for name in _LOCK_ATTRIBUTES)
+            if path := next((each for each in paths if isinstance(each, str | PurePath)), None):
+                return plain(os.path.abspath(path))
+        elif is_users(file, own_folders):
+            return _lock_in_polling_loop(frame)
+    return ""
+
+
+def _lock_in_polling_loop(frame: FrameType) -> str:
+    code = frame.f_code
+    if "sleep" not in code.co_names or not {"exists", "isfile", "O_EXCL", "LOCK_NB", "mkdir", "FileExistsError"} & set(
+        code.co_names
+    ):
+        return ""
+    named = {**{name: frame.f_globals.get(name) for name in code.co_names}, **frame.f_locals}
+    owner = getattr(named.get("self"), "__dict__", {})
+    candidates = [
+        *named.items(),
+        *((name, owner.get(name)) for name in code.co_names),
+        *(("", each) for each in code.co_consts),
+    ]
+    for name, value in candidates:
+        path = value.name if hasattr(value, "fileno") and type(value).__module__ == "_io" else value
+        if (
+            isinstance(path, str | PurePath)
+            and _LOCK_NAME.search(f"{name} {os.path.basename(path)}")
+            and os.path.exists(path)
+        ):
+            return plain(os.path.abspath(path))
+    return ""

@@ -1,0 +1,108 @@
+"""Which job a process belongs to, from what its launcher has left in the environment. No collective is run."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import sys
+import time
+import zlib
+from collections.abc import Mapping
+
+from stallguard.model.status import Identity
+from stallguard.probe import torch_distributed
+
+Place = tuple[int, int]  # rank, world size
+_RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("HOROVOD_RANK", "HOROVOD_SIZE"))
+# These are also set for tasks that have nothing to do with each other, as in a sweep.
+_TASK_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
+
+
+def lone_identity() -> Identity:
+    script = re.sub(r"[^A-Za-z0-9_]+", "-", os.path.splitext(os.path.basename((sys.argv or [""])[0]))[0]).strip("-")
+    return Identity(f"{time.strftime('%Y%m%d-%H%M%S')}-{script[:40] or 'python'}-{os.getpid()}")
+
+
+def job_identity(environment: Mapping[str, str], framework_place: Place | None = None) -> Identity | None:
+    """None for a process that trains alone, or does not know yet."""
+    place = _place(environment, framework_place)
+    if place is None or not 0 <= place[0] < place[1] or (place[1] == 1 and "TORCHELASTIC_RUN_ID" not in environment):
+        return None
+    launcher, *shared = _job_key(environment)
+    restarts = environment.get("TORCHELASTIC_RESTART_COUNT" if launcher == "torchrun" else "SLURM_RESTART_COUNT", "")
+    digest = zlib.crc32(json.dumps([*shared, place[1]]).encode())
+    return Identity(f"{launcher}-{digest:08x}", *place, int(restarts) if restarts.isdigit() else 0)
+
+
+def _place(environment: Mapping[str, str], framework_place: Place | None) -> Place | None:
+    def read(variables: tuple[tuple[str, str], ...]) -> Place | None:
+        pairs = ([environment.get(name, "") for name in pair] for pair in variables)
+        return next(((int(rank), int(size)) for rank, size in pairs if rank.isdigit() and size.isdigit()), None)
+
+    if place := read(_RANK_VARIABLES):
+        return place
+    joined = torch_distributed.place()
+    together = joined or framework_place or "MASTER_ADDR" in environment or "horovod" in sys.modules
+    tasks = read(_TASK_VARIABLES) if together else None
+    first_node = read((("LOCAL_RANK", "WORLD_SIZE"),)) if environment.get("NODE_RANK") == "0" else None
+    if (
+        tasks
+        and tasks[1] > 1
+        and "NODE_RANK" not in environment
+        and (joined or framework_place or tasks)[1] == tasks[1]
+    ):
+        return tasks
+    return joined or framework_place or first_node or _tensorflow_place(environment)
+
+
+def _tensorflow_place(environment: Mapping[str, str]) -> Place | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        config = json.loads(environment["TF_CONFIG"])
+        chiefs, workers = (len(config["cluster"].get(role, ())) for role in ("chief", "worker"))
+        return {"chief": 0, "worker": chiefs}[config["task"]["type"]] + int(config["task"]["index"]), chiefs + workers
+    return None
+
+
+def _job_key(environment: Mapping[str, str]) -> list[str]:
+    """The launcher's name, then what all ranks of this job share and no other job does."""
+    get = environment.get
+    meeting_point = _address(get("MASTER_ADDR", "127.0.0.1"), get("MASTER_PORT", ""))
+    if "TORCHELASTIC_RUN_ID" in environment:
+        # One node's agent has a folder of its own, which outlasts a restart though the port may not.
+        agent = get("TORCHELASTIC_ERROR_FILE", "").partition("/attempt_")[0]
+        one_node = agent and get("LOCAL_WORLD_SIZE") == get("WORLD_SIZE")
+        return ["torchrun", environment["TORCHELASTIC_RUN_ID"], agent if one_node else meeting_point]
+    if "RAY_JOB_ID" in environment and (run := _ray_run()):
+        return ["ray", environment["RAY_JOB_ID"], get("RAY_ADDRESS", ""), run]
+    if "HOROVOD_GLOO_RENDEZVOUS_PORT" in environment:
+        return ["horovod", _address(get("HOROVOD_GLOO_RENDEZVOUS_ADDR", ""), get("HOROVOD_GLOO_RENDEZVOUS_PORT", ""))]
+    if "PMIX_NAMESPACE" in environment and "OMPI_COMM_WORLD_RANK" in environment:
+        return ["mpi", environment["PMIX_NAMESPACE"]]
+    if get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        return [f"slurm-{get('SLURM_JOB_ID', '')}", get("SLURM_STEP_ID", "")]
+    if "MASTER_PORT" in environment:
+        return ["ddp", meeting_point]
+    if _tensorflow_place(environment):
+        return ["tensorflow", json.dumps(json.loads(environment["TF_CONFIG"])["cluster"], sort_keys=True)]
+    store = torch_distributed.store_address()
+    return ["ddp", _address(*store) if store else _address("localhost", str(os.getppid()))]
+
+
+def _address(host: str, port: object) -> str:
+    """Jobs on different hosts or in different containers may all meet at localhost:29500."""
+    if host not in ("localhost", "::1") and not host.startswith("127."):
+        return f"{host}:{port}"
+    namespace = os.readlink("/proc/self/ns/net") if os.path.islink("/proc/self/ns/net") else ""
+    return f"{socket.gethostname()}/{namespace}:{port}"
+
+
+def _ray_run() -> str:
+    """Ray's port changes at a restart, but the run's name does not."""
+    with contextlib.suppress(Exception):
+        context = sys.modules["ray.train"].get_context()
+        name = str(context.get_experiment_name() or "")
+        with contextlib.suppress(Exception):
+            return f"{name}/{context.get_trial_id()}"  # Ray Train's first version, where trials share the name
+        return name
+    return ""

@@ -1,0 +1,75 @@
+"""Starts the watchdog, and starts it again if it dies or stops."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+from time import monotonic
+
+from stallguard.record.messages import Channel
+from stallguard.watchdog.launch import python_command
+
+_MOST_RESTARTS = 3
+_SILENT_SECONDS = 30.0
+_SET_PTRACER = 0x59616D61
+
+
+class WatchdogLink:
+    def __init__(self, heartbeat: int) -> None:
+        self._heartbeat = heartbeat
+        self._restarts = 0
+        self._pidfd: int | None = None
+        self._prctl = getattr(ctypes.CDLL(None), "prctl", None)
+        self.pid: int | None = None
+        self._start()
+
+    def heard(self, pid: int) -> None:
+        self._silent_seconds = 0.0
+        if pid != self.pid:
+            self.pid = pid
+            self.allow_tracing()
+            with contextlib.suppress(AttributeError, OSError):
+                self._pidfd = os.pidfd_open(pid)
+
+    def allow_tracing(self) -> None:
+        """Under Yama, a process must name whoever may read it from outside its ancestry."""
+        if self._prctl and self.pid:
+            self._prctl(_SET_PTRACER, ctypes.c_ulong(self.pid), 0, 0, 0)
+
+    def is_silent(self) -> bool:
+        """Call it often. Time in which this thread did not run either is not held against the watchdog."""
+        now = monotonic()
+        self._silent_seconds += min(now - self._checked_at, 2.0)
+        self._checked_at = now
+        self._launcher.poll()
+        return self._silent_seconds > _SILENT_SECONDS
+
+    def restart(self) -> bool:
+        self.channel.close()
+        if self._pidfd is not None:
+            with contextlib.suppress(OSError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            os.close(self._pidfd)
+        self._pidfd = self.pid = None
+        self._restarts += 1
+        if self._restarts <= _MOST_RESTARTS:
+            self._start()
+        return self._restarts <= _MOST_RESTARTS
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            descriptors = (self._heartbeat, theirs.fileno())
+            self._launcher = subprocess.Popen(
+                python_command("stallguard.watchdog.main", *map(str, (os.getpid(), *descriptors))),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=None if sys.__stderr__ else subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env={**os.environ, "STALLGUARD_DISABLE": "1"},
+            )
+        self.channel = Channel(ours)
+        self._silent_seconds, self._checked_at = 0.0, monotonic()

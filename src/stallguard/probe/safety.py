@@ -1,0 +1,50 @@
+"""Our errors never reach the training run: they are reported once, or raised when STALLGUARD_STRICT is set."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from stallguard.model.text import plain
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_said: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    """From a thread of its own, since stderr may be full."""
+    if topic not in _said:
+        _said.add(topic)
+        with contextlib.suppress(RuntimeError):
+            writer = threading.Thread(target=_write, args=[message], name="stallguard-warning", daemon=True)
+            writer.start()
+            writer.join(0.1)
+
+
+def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | None]:
+    """Ctrl-C and SystemExit pass through."""
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if os.environ.get("STALLGUARD_STRICT"):
+                raise
+            warn_once("error", f"internal error in {function.__name__} ({error!r}). Training goes on.")
+            return None
+
+    return call
+
+
+def _write(message: str) -> None:
+    # Past sys.stderr, whose lock a blocked thread would still hold when the interpreter exits.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if "ipykernel" in sys.modules:
+            print(f"StallGuard: {plain(message)}", file=sys.stderr)
+        else:
+            os.write(sys.__stderr__.fileno(), f"StallGuard: {plain(message)}\n".encode())  # type: ignore[union-attr]

@@ -1,0 +1,25 @@
+"""Watches a script that has no guard in its code, under `stallguard run`."""
+
+import os
+import sys
+
+from stallguard.model.options import resolve_options
+from stallguard.probe.safety import shielded
+
+BOOT_FOLDER = os.path.join(os.path.dirname(__file__), "boot")
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+
+
+@shielded
+def watch_script() -> None:
+    """The first Python and each new rank get a watchdog. Their helpers and workers are seen through it."""
+    options = resolve_options(os.environ)
+    rank = ",".join(os.environ.get(name, "") for name in _RANK_VARIABLES)
+    ancestor = os.environ.get("STALLGUARD_WATCHED")
+    helper = any(word.startswith("from multiprocessing") or "compile_worker" in word for word in sys.orig_argv)
+    if options.disabled or helper or ancestor == rank or os.name != "posix":
+        return
+    os.environ["STALLGUARD_WATCHED"] = rank
+    from stallguard.probe.session import open_session
+
+    open_session(options, announce=ancestor is None, script=True)

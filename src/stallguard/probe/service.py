@@ -1,0 +1,131 @@
+"""The probe's own thread: it samples, answers the watchdog, and notices what no hook reports."""
+
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from stallguard.model import contexts
+from stallguard.probe import frames, torch_distributed
+from stallguard.probe.link import WatchdogLink
+from stallguard.probe.queues import read_queues
+from stallguard.probe.relay import StoreRelay
+from stallguard.probe.safety import shielded, warn_once
+from stallguard.probe.sampler import CollectionTimer, Sampler
+from stallguard.record import messages
+from stallguard.record.files import mark_unwatched
+
+if TYPE_CHECKING:
+    from stallguard.probe.session import Session
+
+_SAMPLE_SECONDS = 0.08  # on average; a fixed period would fall in step with the steps
+_IDLE_SAMPLE_SECONDS = 0.4
+_EXIT_SECONDS = 2.0
+
+
+class Service:
+    def __init__(self, session: "Session", link: WatchdogLink) -> None:
+        self.link = link
+        self._session = session
+        self._sampler = Sampler()
+        self._collections = CollectionTimer()
+        self._relay = StoreRelay()
+        self._random = random.Random()  # the shared generator is the user's, and may be seeded
+        self._reports = 0
+        self._exit_recorded = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="stallguard", daemon=True)
+        self._thread.start()
+
+    def wait_for_last_record(self) -> None:
+        """A container ends with its first process, and takes the watchdog along."""
+        if self._thread.is_alive():
+            self._exit_recorded.wait(_EXIT_SECONDS)
+        self._relay.close()
+
+    def leave_forked_child(self) -> None:
+        self._collections.close()
+        self.link.channel.close()
+        self.link.allow_tracing()
+
+    def _run(self) -> None:
+        report_at = monotonic()
+        while True:
+            idle = self._session.progress.context == contexts.IDLE and self._session.facts.interactive
+            pause = self._random.uniform(0.5, 1.5) * (_IDLE_SAMPLE_SECONDS if idle else _SAMPLE_SECONDS)
+            try:
+                received = self.link.channel.receive(pause)
+            except EOFError:
+                received = None
+            for message in received or ():
+                self._answer(message)
+            if not received:
+                self._sample()
+            if monotonic() >= report_at or (self._session.facts.leaving and not self._exit_recorded.is_set()):
+                report_at = monotonic() + 1.0
+                self._report()
+                received = None if self.link.is_silent() else received
+            if received is None and not self._revive():
+                return
+
+    @shielded
+    def _revive(self) -> bool:
+        warn_once("watchdog", "the watchdog process died or stopped, and is started again. Training goes on.")
+        if self.link.restart():
+            return True
+        self._collections.close()
+        mark_unwatched(self._session.facts.folder, self._session.facts.identity.rank)
+        return False
+
+    @shielded
+    def _sample(self) -> None:
+        session = self._session
+        context = session.progress.context
+        current = frames.current_frames()
+        self._sampler.sample(current, session.thread_to_sample(current), context)
+
+    @shielded
+    def _report(self) -> None:
+        session = self._session
+        self._reports += 1
+        session.refresh()
+        queues = read_queues(session.queue_sources()) if self._reports % 2 else None
+        self.link.channel.send(messages.Samples(self._sampler.take(), queues, self._collections.take()))
+        if self._relay.answers:
+            self.link.channel.send(self._relay.answers.pop())
+
+    @shielded
+    def _answer(self, message: messages.Message) -> None:
+        session = self._session
+        match message:
+            case messages.Pulse():
+                self.link.heard(message.pid)
+                session.receive_pulse(message)
+                if message.exit_recorded:
+                    self._exit_recorded.set()
+            case messages.TakeStacks():
+                self._send_stacks(message.request)
+            case messages.Relay() if not session.facts.leaving:
+                self._relay.ask(session.facts.identity, message)
+            case messages.Show():
+                _aside(lambda: session.cell.copy().run(print, message.text, file=sys.stderr, flush=True))
+            case messages.Verdict():
+                for listener in [fit.on_verdict for fit in session.fits if fit.on_verdict]:
+                    _aside(lambda tell=listener: tell(message.incident, message.text))  # type: ignore[misc]
+            case messages.Exit():
+                os._exit(messages.ABORT_STATUS)
+
+    def _send_stacks(self, request: int) -> None:
+        channel, own_folders = self.link.channel, self._session.facts.own_folders
+        distributed = torch_distributed.place() is not None
+        channel.send(messages.Stacks(request, frames.all_threads(own_folders), distributed))
+        channel.flush(1.0)
+        if distributed:  # second, since the flight recorder may itself block on a hung GPU
+            channel.send(messages.Collectives(request, torch_distributed.recent_collectives(own_folders)))
+            channel.flush(1.0)
+
+
+def _aside(work: Callable[[], object]) -> None:
+    threading.Thread(target=shielded(work), name="stallguard-output", daemon=True).start()

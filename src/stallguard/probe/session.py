@@ -1,0 +1,263 @@
+"""The one probe of a process, shared by all its guards: the heartbeat, the facts, and the fits under way."""
+
+import atexit
+import contextvars
+import fcntl
+import os
+import shlex
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from time import monotonic
+from types import CodeType, FrameType
+
+from stallguard.diagnosis.libraries import is_known_package, library_path
+from stallguard.model import contexts
+from stallguard.model.beat import Facts
+from stallguard.model.incident import Incident
+from stallguard.model.options import Options
+from stallguard.model.status import Failure
+from stallguard.model.text import plain, redact, shorten
+from stallguard.model.tracker import PREFIX, Series
+from stallguard.probe import frames, torch_distributed
+from stallguard.probe.identity import Place, job_identity, lone_identity
+from stallguard.probe.link import WatchdogLink
+from stallguard.probe.progress import Progress
+from stallguard.probe.queues import QueueSource
+from stallguard.probe.service import Service
+from stallguard.probe.wandb_run import RunFinder
+from stallguard.record import heartbeat
+from stallguard.record.messages import Pulse
+
+_STALLED = PREFIX + "seconds_stalled"
+
+
+@dataclass(eq=False)
+class Fit:
+    """A fit, evaluation, prediction or watched loop, as its adapter describes it."""
+
+    model: object
+    place: Place | None = None
+    anchor: tuple[int, CodeType] | None = None  # a frame's id and code; the fit is over once it has left the stack
+    gpu_index: int | None = None
+    loggers: list[object] = field(default_factory=list)
+    queues: list[QueueSource] = field(default_factory=list)
+    on_verdict: Callable[[Incident, str], None] | None = None
+    thread: int = field(default_factory=threading.get_ident)
+    native_thread: int = field(default_factory=threading.get_native_id)
+
+    def is_on(self, innermost: FrameType | None) -> bool:
+        return self.anchor is None or any((id(each), each.f_code) == self.anchor for each in frames.outward(innermost))
+
+
+class Mailbox:
+    """The latest series, which one logger takes at its own pace."""
+
+    def __init__(self) -> None:
+        self._series: Series = {}
+
+    def put(self, series: Series) -> None:
+        self._series = {**series, _STALLED: max(series[_STALLED], self._series.get(_STALLED, 0.0))}
+
+    def take(self) -> Series:
+        series, self._series = self._series, {}
+        return series
+
+
+class Session:
+    def __init__(self, options: Options, *, announce: bool, script: bool) -> None:
+        self.fits: list[Fit] = []
+        self.queues: dict[str, QueueSource] = {}
+        self.series = Mailbox()
+        self.cell = contextvars.copy_context()  # tells a notebook which cell our output belongs to
+        self._outside = contexts.SCRIPT if script else contexts.IDLE
+        self._thread = threading.get_ident()
+        self._model_id = 0
+        self._lone = True
+        self._wandb_series = Mailbox()
+        self._wandb = RunFinder(self._wandb_series.take)
+        notebook = "ipykernel" in sys.modules and hasattr(sys.stderr, "parent_header")
+        self.facts = Facts(
+            options, lone_identity(), os.getpid(),
+            command=shorten(plain(redact(shlex.join(getattr(sys, "orig_argv", sys.argv)), options.notify)), 500),
+            cwd=plain(os.getcwd()), announce=announce, notebook=notebook,
+            interactive=notebook or hasattr(sys, "ps1") or bool(sys.flags.interactive),
+            hosted=notebook or "RAY_JOB_ID" in os.environ,
+        )  # fmt: skip
+        self._heartbeat_file = heartbeat.memory_file(heartbeat.HEARTBEAT_NAME)
+        self._stacks_file = _stacks_file()
+        self.progress = Progress(self._heartbeat_file, contexts.SCRIPT if script else contexts.STARTUP)
+        self.progress.cells[heartbeat.THREAD] = threading.get_native_id()
+        self._find_job(None)
+        self._publish()
+        frames.answer_signal_into(self._stacks_file)
+        self._service = Service(self, WatchdogLink(self._heartbeat_file))
+        atexit.register(self._at_exit)
+
+    def configure(self, options: Options) -> None:
+        """The latest guard's options hold."""
+        self.facts.options = options
+        self._publish()
+
+    def begin(self, fit: Fit) -> bool:
+        """False if another guard is watching this very fit already."""
+        if any(
+            each.model is fit.model and each.thread == fit.thread and each.is_on(sys._getframe()) for each in self.fits
+        ):
+            return False
+        self.fits = [*(each for each in self.fits if each.thread != fit.thread or each.is_on(sys._getframe())), fit]
+        cells = self.progress.cells
+        cells[heartbeat.FIT] += 1
+        cells[heartbeat.MODEL] += id(fit.model) != self._model_id
+        self._model_id, self.cell = id(fit.model), contextvars.copy_context()
+        self.facts.failure = None
+        self._note_own_package(fit.model)
+        self._find_job(fit.place)
+        self._follow(fit)
+        self.progress.fit_begins()
+        return True
+
+    def end(self, fit: Fit, error: BaseException | str | None = None) -> None:
+        if fit not in self.fits:
+            return
+        self.fits = [each for each in self.fits if each is not fit]
+        if error is not None:
+            self.facts.failure = self._failure(error)
+        self._follow(self.fits[-1] if self.fits else fit)
+        self.progress.enter(contexts.BETWEEN_LOOPS if self.fits else self._outside)
+
+    def context_named(self, phase: str) -> int:
+        """The slot of one of the user's own phases. Past the last slot, none is learnt."""
+        if phase not in self.facts.custom_phases:
+            if contexts.FIRST_CUSTOM + len(self.facts.custom_phases) >= contexts.SLOTS:
+                return contexts.BETWEEN_LOOPS
+            self.facts.custom_phases += (phase,)
+            self._publish()
+        return contexts.FIRST_CUSTOM + self.facts.custom_phases.index(phase)
+
+    def leave_forked_child(self) -> None:
+        atexit.unregister(self._at_exit)
+        self.progress.make_private()
+        os.close(self._heartbeat_file)
+        self._service.leave_forked_child()
+
+    # The rest is called from the probe's thread.
+
+    def thread_to_sample(self, current: dict[int, FrameType]) -> int:
+        if self._thread in current and (self.fits or not self.facts.exiting):
+            return self._thread
+        self.progress.cells[heartbeat.THREAD] = self.facts.pid
+        return threading.main_thread().ident or 0
+
+    def queue_sources(self) -> list[QueueSource]:
+        return [*self.queues.values(), *(source for fit in self.fits for source in fit.queues)]
+
+    def refresh(self) -> None:
+        """Notice what no hook reports."""
+        facts, fits = self.facts, self.fits
+        current = frames.current_frames()
+        for fit in fits:
+            if fit.thread not in current or not fit.is_on(current[fit.thread]):
+                self.end(fit, "an exception that ended its loop")  # Keras has no hook for one
+        if self._lone:
+            self._find_job(None)
+        main = current.get(threading.main_thread().ident or 0)
+        facts.exiting |= not threading.main_thread().is_alive() or [
+            each.f_code.co_name for each in frames.outward(main)
+        ][-1:] == ["_shutdown"]
+        if facts.exiting:
+            self._note_uncaught()
+            self.progress.cells[heartbeat.THREAD] = fits[-1].native_thread if fits else facts.pid
+        facts.gpu_uuid = facts.gpu_uuid or torch_distributed.gpu_uuid(fits[-1].gpu_index if fits else None)
+        facts.wandb = self._wandb.find(logger for fit in fits for logger in fit.loggers)
+        self._publish()
+
+    def receive_pulse(self, pulse: Pulse) -> None:
+        self.facts.folder = pulse.folder or self.facts.folder
+        for mailbox in (self.series, self._wandb_series) if pulse.series else ():
+            mailbox.put(pulse.series)
+
+    def _follow(self, fit: Fit) -> None:
+        self._thread, self.progress.cells[heartbeat.THREAD] = fit.thread, fit.native_thread
+        self.progress.cells[heartbeat.CONCURRENT] = len({each.thread for each in self.fits}) > 1
+        self._publish()
+        frames.answer_signal_into(self._stacks_file)
+
+    def _publish(self) -> None:
+        self.progress.publish(self.facts)
+
+    def _find_job(self, place: Place | None) -> None:
+        known = self.facts.identity
+        found = job_identity(os.environ, place)
+        # A job's key may come out differently later on, as a launcher adds to the environment.
+        if found and (
+            self._lone or self.facts.hosted or (found.rank, found.world_size) != (known.rank, known.world_size)
+        ):
+            self.facts.identity, self._lone = found, False
+
+    def _note_own_package(self, model: object) -> None:
+        """The user's code may be installed like any library."""
+        main = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
+        for name in {type(model).__module__.partition(".")[0], main.partition(".")[0]}:
+            folders: Iterable[str] = getattr(sys.modules.get(name), "__path__", ())
+            installed = [
+                each + os.sep for each in folders if library_path(each + os.sep) and not is_known_package(name)
+            ]
+            self.facts.own_folders = tuple(dict.fromkeys([*self.facts.own_folders, *installed]))
+
+    def _failure(self, error: BaseException | str) -> Failure:
+        if isinstance(error, str):
+            return Failure(error, at=monotonic())
+        words = redact(frames.describe_error(error), self.facts.options.notify)
+        return Failure(words, frames.raised_at(error.__traceback__, self.facts.own_folders), monotonic())
+
+    def _note_uncaught(self) -> None:
+        error = getattr(sys, "last_value", None)
+        # A prompt and pytest also leave their last error there.
+        if isinstance(error, BaseException) and not (
+            self.facts.uncaught or self.facts.interactive or "_pytest" in sys.modules
+        ):
+            earlier, failure = self.facts.failure, self._failure(error)
+            self.facts.failure = Failure(failure.exception, failure.location, earlier.at if earlier else failure.at)
+            self.facts.uncaught = True
+
+    def _at_exit(self) -> None:
+        for fit in self.fits:
+            self.end(fit)
+        self._note_uncaught()
+        self.facts.exiting = self.facts.leaving = True
+        self._publish()
+        self._service.wait_for_last_record()
+
+
+def _stacks_file() -> int:
+    descriptor = heartbeat.memory_file(heartbeat.STACKS_NAME)
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)  # the watchdog empties it before each dump
+    return descriptor
+
+
+_session: Session | None = None
+
+
+def current_session() -> Session | None:
+    return _session
+
+
+def open_session(options: Options, *, announce: bool = True, script: bool = False) -> Session:
+    global _session
+    if _session is None:
+        _session = Session(options, announce=announce, script=script)
+    else:
+        _session.configure(options)
+    return _session
+
+
+def _forget_in_child() -> None:
+    global _session
+    inherited, _session = _session, None
+    if inherited:
+        inherited.leave_forked_child()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,122 @@
+"""The files of a record, and how they are written so that a kill or a power cut spoils nothing."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stallguard.model.incident import Incident
+from stallguard.model.readings import Sample
+from stallguard.model.status import Ending, Identity, ProcessId
+
+FORMAT = 1
+EVENTS, SAMPLES, STATUS, CAPTURE, UNWATCHED = (
+    "events.jsonl",
+    "samples.jsonl",
+    "status.json",
+    "capture.json",
+    "unwatched",
+)
+STACKS_TEXT, STACKS_DATA, HTML_REPORT = "stacks.txt", "stacks.json", "report.html"
+_RANK_FOLDER = re.compile(r"rank-(\d+)")
+_Value = TypeVar("_Value")
+
+
+class Event(Struct, frozen=True, tag_field="event"):
+    pass
+
+
+class Started(Event, frozen=True, tag="started"):
+    format: int
+    version: str
+    identity: Identity
+    attempt: int
+    time: float
+    host: str
+    command: str
+    process: ProcessId
+    watchdog: ProcessId
+
+
+class IncidentNoted(Event, frozen=True, tag="incident"):
+    """Written whenever an incident changes. The last one with its number holds."""
+
+    time: float
+    incident: Incident
+
+
+class Ended(Event, frozen=True, tag="ended"):
+    time: float
+    ending: Ending
+
+
+event_decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Started | IncidentNoted | Ended)
+sample_decoder = msgspec.json.Decoder(Sample)
+
+
+def rank_folder(job: Path, rank: int) -> Path:
+    return job / f"rank-{rank}"
+
+
+def incident_folder(job: Path, number: int) -> Path:
+    return job / f"incident-{number}"
+
+
+def ranks_in(job: Path) -> list[int]:
+    matches = map(_RANK_FOLDER.fullmatch, os.listdir(job))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def append_lines(path: Path, values: Iterable[Struct]) -> int:
+    """Returns the file's size."""
+    with open(path, "a+b", opener=_private) as file:
+        torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        file.write(b"\n" * torn + b"".join(msgspec.json.encode(value) + b"\n" for value in values))
+        file.flush()
+        os.fsync(file.fileno())
+        return file.tell()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with open(draft, "wb", opener=_private) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+
+
+def mark_unwatched(job: str, rank: int) -> None:
+    """Say that the record stops because the watchdog was given up on, and not because the host was lost."""
+    if job and (folder := rank_folder(Path(job), rank)).is_dir():
+        replace_file(folder / UNWATCHED, b"")
+
+
+def read_lines(path: Path, decoder: msgspec.json.Decoder[_Value]) -> list[_Value]:
+    """A torn line loses only itself."""
+    lines = (read_bytes(path) or b"").splitlines()
+    return [value for line in lines if (value := decode(line.lstrip(b"\0"), decoder)) is not None]
+
+
+def read_bytes(path: Path | str) -> bytes | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def decode(content: bytes | str | None, decoder: msgspec.json.Decoder[_Value]) -> _Value | None:
+    try:
+        return decoder.decode(content) if content else None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

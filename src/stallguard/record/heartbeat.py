@@ -1,0 +1,120 @@
+"""The shared memory through which a training process shows its progress, with no I/O and no lock."""
+
+import mmap
+import os
+import tempfile
+import zlib
+from time import monotonic
+
+import msgspec
+
+from stallguard.model import contexts
+from stallguard.model.beat import Beat, Facts
+from stallguard.model.status import Loop, Position
+
+# Each cell is one aligned double, which a reader never sees half written.
+WRITING, COUNT, CONTEXT, SINCE, STEP, STEPS, EPOCH, FIT, MODEL, THREAD, CONCURRENT, INFINITE, STAGE = range(13)
+TRAINING, EVALUATION = 16, 24  # each is followed by the cells of a loop
+ACTIVE, BATCH, LENGTH, ENDED, LAST_BATCHES = range(5)
+SECONDS = 32
+VISITS = SECONDS + contexts.SLOTS
+STAGES = ("validation", "test", "predict")
+HEARTBEAT_NAME = "stallguard-heartbeat"
+STACKS_NAME = "stallguard-stacks"
+
+_CELL_BYTES = 8 * (VISITS + contexts.SLOTS)
+_SIZE = 1 << 16
+_facts_decoder = msgspec.json.Decoder(Facts)
+
+
+def memory_file(name: str) -> int:
+    """A file that nobody can truncate by its name, which would kill a process that maps it."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile(prefix=name) as file:
+        return os.dup(file.fileno())
+
+
+class Heartbeat:
+    """The writing side. With no descriptor it is private, and nobody reads it."""
+
+    def __init__(self, descriptor: int | None = None, context: int = contexts.STARTUP) -> None:
+        self._memory: mmap.mmap | bytearray = bytearray(_SIZE)
+        if descriptor is not None:
+            os.ftruncate(descriptor, _SIZE)
+            self._memory = mmap.mmap(descriptor, _SIZE)
+        self.cells = memoryview(self._memory)[:_CELL_BYTES].cast("d")
+        self.context = context
+        self.paused = False  # hooks inside paused() do not end it
+        self.cells[CONTEXT], self.cells[SINCE] = context, monotonic()
+
+    def enter(self, context: int) -> None:
+        if self.paused:
+            context = contexts.PAUSED
+        cells, now, left = self.cells, monotonic(), self.context
+        cells[WRITING] = 1.0
+        cells[SECONDS + left] += now - cells[SINCE]
+        cells[VISITS + left] += 1.0
+        cells[CONTEXT] = self.context = context
+        cells[SINCE] = now
+        cells[COUNT] += 1.0
+        cells[WRITING] = 0.0
+
+    def publish(self, facts: Facts) -> None:
+        body = msgspec.json.encode(facts)
+        framed = zlib.crc32(body).to_bytes(4, "little") + len(body).to_bytes(4, "little") + body
+        self._memory[_CELL_BYTES : _CELL_BYTES + len(framed)] = framed
+
+    def make_private(self) -> None:
+        """A forked child must not beat for its parent."""
+        self._memory = bytearray(self._memory)
+        self.cells = memoryview(self._memory)[:_CELL_BYTES].cast("d")
+
+
+class HeartbeatReader:
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, _SIZE, access=mmap.ACCESS_READ)
+        self._cells = memoryview(self._memory)[:_CELL_BYTES].cast("d")
+        self._checksum = -1
+        self._facts: Facts | None = None
+
+    def facts(self) -> Facts:
+        """The latest facts that were whole when read."""
+        for _ in range(1000):
+            checksum, length = (
+                int.from_bytes(self._memory[at : at + 4], "little") for at in (_CELL_BYTES, _CELL_BYTES + 4)
+            )
+            if checksum != self._checksum and zlib.crc32(body := self._memory[_CELL_BYTES + 8 :][:length]) == checksum:
+                self._checksum, self._facts = checksum, _facts_decoder.decode(body)
+            if self._facts:
+                return self._facts
+        raise ValueError("the heartbeat holds no facts")
+
+    def read(self) -> Beat:
+        # A process that is stopped in mid-write never finishes it, so the tries are bounded.
+        for _ in range(100):
+            count = self._cells[COUNT]
+            cells: list[float] = self._cells.tolist()
+            if not (cells[WRITING] or self._cells[WRITING]) and count == self._cells[COUNT]:
+                break
+        context = int(cells[CONTEXT])
+        phases = {
+            **contexts.PHASES,
+            **dict.fromkeys(contexts.EVALUATION, STAGES[int(cells[STAGE])]),
+            **dict(enumerate(self.facts().custom_phases, contexts.FIRST_CUSTOM)),
+        }
+        position = Position(
+            phases.get(context, "step"), int(cells[STEP]), int(cells[EPOCH]), int(cells[FIT]),
+            in_fit=context not in contexts.OUTSIDE_FIT, between_batches=context in (contexts.FETCH, contexts.EVAL_FETCH),
+            training=_loop(cells[TRAINING:]), evaluation=_loop(cells[EVALUATION:]),
+        )  # fmt: skip
+        return Beat(
+            int(cells[COUNT]), context, cells[SINCE], position, phases, tuple(cells[SECONDS:VISITS]),
+            tuple(map(int, cells[VISITS:])), int(cells[STEPS]), int(cells[MODEL]), int(cells[THREAD]),
+            bool(cells[CONCURRENT]), bool(cells[INFINITE]),
+        )  # fmt: skip
+
+
+def _loop(cells: list[float]) -> Loop:
+    length = int(cells[LENGTH]) or None
+    return Loop(bool(cells[ACTIVE]), int(cells[BATCH]), length, int(cells[ENDED]), int(cells[LAST_BATCHES]))

@@ -1,0 +1,190 @@
+"""A job, live or dead, read back from the folders of one or more nodes."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from stallguard.diagnosis.activity import account
+from stallguard.diagnosis.crashes import job_outcome, judge_crash, vanished
+from stallguard.diagnosis.job import JobEvidence
+from stallguard.diagnosis.merge import merge_nodes
+from stallguard.model.incident import Incident
+from stallguard.model.job import Job
+from stallguard.model.readings import Sample
+from stallguard.model.stacks import StackGroup
+from stallguard.model.status import Ending, Position, ProcessId, RankStatus
+from stallguard.record import files
+from stallguard.record.statuses import read_status
+from stallguard.record.writer import attempt_of, job_name
+
+IsAlive = Callable[[ProcessId], bool | None]  # None for a process on another host
+_SILENT_SECONDS = 90
+_MOST_TIMELINES = 4
+_stacks_decoder = msgspec.json.Decoder(tuple[StackGroup, ...])
+
+
+class RecordError(Exception):
+    """There is no job to read. The message says why, and what to do."""
+
+
+@dataclass(frozen=True)
+class _Node:
+    folder: Path
+    started: files.Started
+    statuses: list[RankStatus]
+    incidents: list[Incident]
+
+
+def find_job(directory: Path) -> Path:
+    """The job that started last under a directory, or the directory itself if it is a job."""
+    if not directory.is_dir():
+        raise RecordError(f"{directory} is not a folder. Name the folder that the job records to (STALLGUARD_DIR).")
+    starts = {}
+    for folder in [directory, *(each for each in directory.iterdir() if each.is_dir() and os.access(each, os.R_OK))]:
+        if started := _started(folder):
+            starts[folder] = started.time
+    if not starts:
+        raise RecordError(
+            f"No job is recorded in {directory}. Name the folder that the job records to (STALLGUARD_DIR)."
+        )
+    return max(starts, key=starts.__getitem__)
+
+
+def read_job(folders: Sequence[Path], is_alive: IsAlive, *, details: bool = False) -> Job:
+    """`details` adds the timelines and the stacks."""
+    nodes = [_read_node(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
+    if len(names := {node.started.identity.job for node in nodes}) > 1:
+        raise RecordError(
+            f"These folders hold different jobs ({', '.join(sorted(names))}). Name one job's folder on each node."
+        )
+    nodes.sort(key=lambda node: node.started.identity.rank)
+    homes = {status.rank: node.folder for node in nodes for status in node.statuses}
+    statuses = {status.rank: status for node in nodes for status in node.statuses}
+    live, silent = [], []
+    for rank in sorted(statuses):
+        status = statuses[rank]
+        if status.ending or _is_running(status, homes[rank], is_alive):
+            live.append(status)
+        elif status.leaving:
+            live.append(replace(status, ending=Ending(status.leaving)))
+        else:
+            silent.append(status)
+    started = nodes[0].started
+    job = JobEvidence(live, started.identity.world_size, silent)
+    merged = merge_nodes([node.incidents for node in nodes], job)
+    incidents = [incident for incident, _ in merged]
+    crash = next((each for each in incidents if each.kind == "crash"), None) or judge_crash(job)
+    outcome = job_outcome(job, crash)
+    if outcome != "running":
+        incidents = [replace(each, open=False) for each in incidents]
+        explained = any(each.kind in ("crash", "freeze") and not each.recovered for each in incidents)
+        if (
+            outcome == "vanished"
+            and not (files.rank_folder(homes[silent[0].rank], silent[0].rank) / files.UNWATCHED).exists()
+        ):
+            crash = _vanished(job, _timeline(homes[silent[0].rank], silent[0].rank), started)
+        if crash and crash not in incidents and not explained:
+            incidents.append(replace(crash, number=len(incidents) + 1))
+    shown = list(dict.fromkeys([min(homes), *(rank for each in incidents for rank in each.ranks[:1] if rank in homes)]))
+    everyone = tuple(sorted([*live, *silent], key=lambda status: status.rank))
+    return Job(
+        job_name(nodes[0].folder.name), started.attempt, tuple(str(node.folder) for node in nodes), started.command,
+        started.time, job.world_size, outcome, everyone, tuple(incidents), account(everyone),
+        timelines={rank: _timeline(homes[rank], rank) for rank in shown[:_MOST_TIMELINES] if details},
+        stacks={incident.number: _stacks(nodes, sources) for incident, sources in merged if details},
+    )  # fmt: skip
+
+
+def _started(folder: Path) -> files.Started | None:
+    for rank in files.ranks_in(folder)[:8]:
+        try:
+            with open(files.rank_folder(folder, rank) / files.EVENTS, "rb") as file:
+                line = file.readline()
+        except FileNotFoundError:
+            continue
+        header = files.decode(line, msgspec.json.Decoder(dict)) or {}
+        if isinstance(version := header.get("format"), int) and version > files.FORMAT:
+            raise RecordError(f"{folder} is in format {version}, from a newer StallGuard. Upgrade to read it.")
+        if isinstance(event := files.decode(line, files.event_decoder), files.Started):
+            return event
+    return None
+
+
+def _read_node(folder: Path) -> _Node:
+    started = _started(folder)
+    if started is None:
+        raise RecordError(f"{folder} holds no readable record.")
+    statuses: list[RankStatus] = []
+    incidents: dict[int, Incident] = {}
+    for rank in files.ranks_in(folder):
+        status = read_status(folder, rank)
+        if status is None or status.incidents or rank == started.identity.rank:  # only a leader has incidents
+            events = files.read_lines(files.rank_folder(folder, rank) / files.EVENTS, files.event_decoder)
+            status = status or _status_from_journal(events, _timeline(folder, rank))
+            _update(incidents, (event.incident for event in events if isinstance(event, files.IncidentNoted)))
+            for current in status.incidents if status else ():
+                if (known := incidents.get(current.number)) and known.open:
+                    incidents[current.number] = replace(known, seconds=max(known.seconds, current.seconds))
+        if status:
+            statuses.append(status)
+    return _Node(
+        folder,
+        replace(started, attempt=max(started.attempt, attempt_of(folder.name))),
+        statuses,
+        list(incidents.values()),
+    )
+
+
+def _update(incidents: dict[int, Incident], versions: Iterable[Incident]) -> None:
+    """Within one journal the last version holds; between two leaders' journals, the longest."""
+    for number, incident in {each.number: each for each in versions}.items():
+        if number not in incidents or incident.seconds >= incidents[number].seconds:
+            incidents[number] = incident
+
+
+def _status_from_journal(events: list[files.Event], timeline: Sequence[Sample]) -> RankStatus | None:
+    started = next((event for event in reversed(events) if isinstance(event, files.Started)), None)
+    if started is None:
+        return None
+    sample = timeline[-1] if timeline else None
+    return RankStatus(
+        started.identity, started.format, host=started.host, process=started.process, watchdog=started.watchdog,
+        position=_position(Position(), sample), sample=sample,
+        ending=next((event.ending for event in events if isinstance(event, files.Ended)), None),
+    )  # fmt: skip
+
+
+def _position(position: Position, sample: Sample | None) -> Position:
+    if sample is None or sample.step < position.step:
+        return position
+    in_fit = position.in_fit or sample.phase not in ("startup", "idle", "script")
+    return replace(position, phase=sample.phase, step=sample.step, epoch=sample.epoch, in_fit=in_fit)
+
+
+def _is_running(status: RankStatus, folder: Path, is_alive: IsAlive) -> bool:
+    if (watched := is_alive(status.watchdog)) is not None:
+        return watched or bool(is_alive(status.process))
+    return time.time() - files.rank_folder(folder, status.rank).stat().st_mtime < _SILENT_SECONDS
+
+
+def _vanished(job: JobEvidence, timeline: Sequence[Sample], started: files.Started) -> Incident:
+    last = timeline[-1] if timeline else None
+    first = replace(job.silent[0], position=_position(job.silent[0].position, last))
+    when = last.time if last else started.time
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(when))
+    incident = vanished(JobEvidence(job.ranks, job.world_size, [first, *job.silent[1:]]), timeline, stamp)
+    return replace(incident, started_at=when)
+
+
+def _timeline(folder: Path, rank: int) -> tuple[Sample, ...]:
+    return tuple(files.read_lines(files.rank_folder(folder, rank) / files.SAMPLES, files.sample_decoder))
+
+
+def _stacks(nodes: Sequence[_Node], sources: Iterable[tuple[int, int]]) -> tuple[StackGroup, ...]:
+    paths = [files.incident_folder(nodes[node].folder, number) / files.STACKS_DATA for node, number in sources]
+    return tuple(group for path in paths for group in files.decode(files.read_bytes(path), _stacks_decoder) or ())

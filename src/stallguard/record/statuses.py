@@ -1,0 +1,29 @@
+"""Reading what the ranks of a job have published."""
+
+from pathlib import Path
+
+import msgspec
+
+from stallguard.model.stacks import Capture
+from stallguard.model.status import RankStatus
+from stallguard.record import files
+
+_status_decoder = msgspec.json.Decoder(RankStatus)
+_capture_decoder = msgspec.json.Decoder(Capture)
+
+
+def encode_status(status: RankStatus) -> str:
+    return msgspec.json.encode(status).decode()
+
+
+def decode_status(content: bytes | str | None) -> RankStatus | None:
+    return files.decode(content, _status_decoder)
+
+
+def read_status(job: Path, rank: int) -> RankStatus | None:
+    # A plain string, since making a Path costs more than reading the file.
+    return decode_status(files.read_bytes(f"{job}/rank-{rank}/{files.STATUS}"))
+
+
+def read_capture(job: Path, rank: int) -> Capture | None:
+    return files.decode(files.read_bytes(files.rank_folder(job, rank) / files.CAPTURE), _capture_decoder)

@@ -1,0 +1,112 @@
+"""One rank's part of a job's record. Each file has one writer."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from stallguard.model.readings import Sample
+from stallguard.model.stacks import Capture, StackGroup
+from stallguard.model.status import Identity, RankStatus
+from stallguard.record import files
+from stallguard.record.statuses import read_status
+
+MOST_SAMPLE_BYTES = 16 * 2**20
+_STALE_SECONDS = 60
+
+
+class RankWriter:
+    def __init__(self, job: Path, rank: int) -> None:
+        self.job = job
+        self.folder = files.rank_folder(job, rank)
+        self._started: files.Started | None = None
+
+    @classmethod
+    def claim(cls, directory: Path, identity: Identity) -> "RankWriter":
+        """Join the job's latest attempt or, if that is over or has this rank already, begin the next."""
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        taken = [attempt_of(name) for name in os.listdir(directory) if job_name(name) == identity.job]
+        attempt = max([identity.restarts + 1, *taken])
+        while True:
+            writer = cls(directory / (identity.job + (f".attempt-{attempt}" if attempt > 1 else "")), identity.rank)
+            writer.job.mkdir(mode=0o700, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                if not _is_over(writer.job):
+                    writer.folder.mkdir(mode=0o700)
+                    return writer
+            attempt += 1
+
+    def start(self, started: files.Started) -> None:
+        self._started = started
+        self.note(started)
+
+    def note(self, event: files.Event) -> None:
+        files.append_lines(self._path(files.EVENTS), [event])
+
+    def add_sample(self, sample: Sample) -> None:
+        path = self._path(files.SAMPLES)
+        if files.append_lines(path, [sample]) > MOST_SAMPLE_BYTES:
+            _thin(path)
+
+    def publish(self, status: RankStatus) -> None:
+        files.replace_file(self._path(files.STATUS), msgspec.json.encode(status))
+
+    def save_capture(self, capture: Capture) -> None:
+        files.replace_file(self._path(files.CAPTURE), msgspec.json.encode(capture))
+
+    def save_stacks(self, number: int, groups: Sequence[StackGroup], text: str) -> None:
+        folder = files.incident_folder(self.job, number)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        files.replace_file(folder / files.STACKS_TEXT, text.encode())
+        files.replace_file(folder / files.STACKS_DATA, msgspec.json.encode(groups))
+
+    def discard(self) -> None:
+        """Remove the record of a lone process that has turned out to be a rank of a job."""
+        shutil.rmtree(self.folder)
+        with contextlib.suppress(OSError):
+            self.job.rmdir()
+
+    def _path(self, name: str) -> Path:
+        """Make the folder again if somebody has deleted it."""
+        if not self.folder.is_dir():
+            for folder in (self.job.parent, self.job, self.folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self._started:
+                files.append_lines(self.folder / files.EVENTS, [self._started])
+        return self.folder / name
+
+
+def job_name(folder_name: str) -> str:
+    return re.sub(r"\.attempt-\d+$", "", folder_name)
+
+
+def attempt_of(folder_name: str) -> int:
+    return int(folder_name.removeprefix(job_name(folder_name)).removeprefix(".attempt-") or 1)
+
+
+def _is_over(job: Path) -> bool:
+    ranks = files.ranks_in(job)[:4]
+    statuses = [read_status(job, rank) for rank in ranks]
+    if not ranks or (None not in statuses and all(status and status.retired for status in statuses)):
+        return bool(ranks)
+    # The file system's own clock, which all hosts share.
+    os.utime(job)
+    now = job.stat().st_mtime
+    return all(now - files.rank_folder(job, rank).stat().st_mtime > _STALE_SECONDS for rank in ranks)
+
+
+def _thin(path: Path) -> None:
+    """Drop every second sample but for the newest, one line at a time so that memory stays flat."""
+    draft = path.with_name(f".{path.name}.thinned")
+    draft.touch(mode=0o600)
+    with path.open("rb") as old, draft.open("wb") as new:
+        for index, line in enumerate(old):
+            if index % 2 == 0 or old.tell() > 0.75 * MOST_SAMPLE_BYTES:
+                new.write(line)
+        new.flush()
+        os.fsync(new.fileno())
+    os.replace(draft, path)

@@ -1,0 +1,149 @@
+"""Readings of the GPU that a process uses, through NVML. Any call can hang, so it has a thread to itself."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from stallguard.model.readings import GpuReading
+
+_THROTTLES = {0x4: "power_cap", 0x8: "hardware", 0x20 | 0x40: "thermal", 0x80: "power_brake"}
+_MEMORY_TEMPERATURE_FIELD = 82
+
+
+class _LostError(Exception):
+    pass
+
+
+class GpuSensor:
+    def __init__(self, nvml: Any, pid: int) -> None:
+        self._nvml = nvml
+        self._pid = pid
+        self._device: Any = None  # a MIG slice or a whole GPU
+        self._board: Any = None  # the whole GPU, which has the temperature and the power
+        self._events: Any = None
+        self._fixed = GpuReading()
+        self._xids: dict[int, None] = {}
+        self._ecc_at_start = 0
+
+    @classmethod
+    def open(cls, pid: int) -> "GpuSensor | None":
+        """None where there is no NVIDIA driver."""
+        try:
+            ctypes.CDLL("libnvidia-ml.so.1")  # pynvml is large, and of no use without it
+        except OSError:
+            return None
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError:
+            return None
+        return cls(pynvml, pid)
+
+    def device_names(self) -> list[str]:
+        return [str(self._ask("GetName", board)) for board in self._boards()]
+
+    def read(self, uuid: str = "") -> GpuReading | None:
+        """None until the process uses a GPU. `uuid` is that of its CUDA device, if it has said."""
+        try:
+            if self._device is None and not self._attach(uuid):
+                return None
+            return self._measure()
+        except _LostError:
+            return replace(self._fixed, lost=True, xids=tuple(self._xids)) if self._device is not None else None
+
+    def _ask(self, name: str, *arguments: Any) -> Any:
+        """None if this driver, device or pynvml does not support the call."""
+        try:
+            return getattr(self._nvml, f"nvmlDevice{name}")(*arguments)
+        except self._nvml.NVMLError_GpuIsLost as error:
+            raise _LostError from error
+        except (self._nvml.NVMLError, AttributeError):
+            return None
+
+    def _boards(self) -> Iterator[Any]:
+        for index in range(self._ask("GetCount") or 0):
+            try:
+                board = self._ask("GetHandleByIndex", index)
+            except _LostError:
+                continue  # somebody else's GPU
+            if board is not None:
+                yield board
+
+    def _find(self, uuid: str) -> Any:
+        """CUDA numbers devices in another order than NVML does, so an index is never used."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        slices = [visible] if visible.startswith("MIG-") and "," not in visible else []
+        for name in [*slices, f"GPU-{uuid}", f"MIG-{uuid}"] if uuid else []:
+            if (device := self._ask("GetHandleByUUID", name)) is not None:
+                return device
+        used = [
+            (each.usedGpuMemory or 0, board)
+            for board in self._boards() for each in self._ask("GetComputeRunningProcesses", board) or ()
+            if each.pid == self._pid
+        ]  # fmt: skip
+        board = max(used, key=lambda pair: pair[0])[1] if used else None
+        return self._ask("GetHandleByUUID", slices[0]) if slices and board is not None else board
+
+    def _attach(self, uuid: str) -> bool:
+        device = self._find(uuid)
+        if device is None:
+            return False
+        is_slice = self._ask("IsMigDeviceHandle", device)
+        board = self._ask("GetDeviceHandleFromMigDeviceHandle", device) if is_slice else device
+        nvml = self._nvml
+        self._fixed = GpuReading(
+            self._ask("GetIndex", board) or 0,
+            self._ask("GetName", device) or "",
+            slowdown_celsius=self._ask("GetTemperatureThreshold", board, nvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN),
+            shutdown_celsius=self._ask("GetTemperatureThreshold", board, nvml.NVML_TEMPERATURE_THRESHOLD_SHUTDOWN),
+            mhz_max=self._ask("GetMaxClockInfo", board, nvml.NVML_CLOCK_SM),
+        )
+        self._device, self._board = device, board
+        self._ecc_at_start = self._ecc_errors()
+        try:
+            self._events = nvml.nvmlEventSetCreate()
+            nvml.nvmlDeviceRegisterEvents(board, nvml.nvmlEventTypeXidCriticalError, self._events)
+        except nvml.NVMLError:
+            self._events = None
+        return True
+
+    def _measure(self) -> GpuReading:
+        board, nvml = self._board, self._nvml
+        self._collect_xids()
+        use, memory = self._ask("GetUtilizationRates", self._device), self._ask("GetMemoryInfo", self._device)
+        milliwatts, limit = self._ask("GetPowerUsage", board), self._ask("GetEnforcedPowerLimit", board)
+        celsius = self._ask("GetTemperatureV", board, nvml.NVML_TEMPERATURE_GPU)
+        reasons = self._ask("GetCurrentClocksEventReasons", board)
+        if reasons is None:
+            reasons = self._ask("GetCurrentClocksThrottleReasons", board)
+        fields = self._ask("GetFieldValues", board, [_MEMORY_TEMPERATURE_FIELD])
+        return replace(
+            self._fixed,
+            busy_percent=None if use is None else use.gpu,
+            memory_used=None if memory is None else memory.used,
+            memory_total=None if memory is None else memory.total,
+            watts=milliwatts and milliwatts / 1000,
+            watts_limit=limit and limit / 1000,
+            celsius=celsius or self._ask("GetTemperature", board, nvml.NVML_TEMPERATURE_GPU),
+            # An unsupported field says so in its own status, and raises nothing.
+            memory_celsius=(fields[0].value.uiVal or None) if fields and fields[0].nvmlReturn == 0 else None,
+            mhz=self._ask("GetClockInfo", board, nvml.NVML_CLOCK_SM),
+            throttles=tuple(name for bits, name in _THROTTLES.items() if (reasons or 0) & bits),
+            xids=tuple(self._xids),
+            ecc_errors=max(self._ecc_errors() - self._ecc_at_start, 0),
+        )
+
+    def _ecc_errors(self) -> int:
+        kind, counter = self._nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, self._nvml.NVML_VOLATILE_ECC
+        return int(self._ask("GetTotalEccErrors", self._board, kind, counter) or 0)
+
+    def _collect_xids(self) -> None:
+        for _ in range(16 if self._events is not None else 0):
+            try:
+                self._xids[int(self._nvml.nvmlEventSetWait_v2(self._events, 0).eventData)] = None
+            except self._nvml.NVMLError:
+                return  # a timeout: no event is waiting

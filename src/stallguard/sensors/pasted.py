@@ -1,0 +1,254 @@
+"""Reads stack dumps as people paste them: py-spy, faulthandler, pystack and Python's own tracebacks.
+
+Each line is searched for a frame or a heading wherever it starts, so that prefixes, quotes and lost indentation
+do not matter. Every pattern is bounded, so time grows linearly with the text.
+"""
+
+import html
+import re
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
+
+from stallguard.model.stacks import Capture, Frame, Process, Thread
+from stallguard.model.text import redact, shorten
+from stallguard.sensors.source import mark_users
+from stallguard.sensors.stacks import SpyThread
+
+MOST_BYTES = 50 * 10**6
+_LONGEST_LINE = 1200
+_MOST_FRAMES = 400
+_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|\\u001b|\^\[|\u241b|\ufffd)?\[[\d;]{1,20}m|\x1b\[[\d;?]{0,20}[A-Za-z]")
+_TYPOGRAPHY = str.maketrans(
+    {"\u201c": '"', "\u201d": '"', "\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None, "\0": None}
+)
+_TRACEBACK_FRAME = re.compile(
+    r'File +"+(?P<file>[^"]{1,500})"+, +line +(?P<line>\d{1,9}),? +in +(?P<function>[^\s"]{1,200})'
+)
+_SPY_PLACE = re.compile(r" \((?P<file>(?:[^()]|\([^()]{0,40}\)){1,500}?):(?P<line>\d{1,9})\)[\s`*\"|,;]{0,20}$")
+_NOTEBOOK_FRAME = re.compile(
+    r"(?:File (?P<file>\S[^\"]{0,500}?):(?P<line>\d{1,9})|(?P<cell>Cell In ?\[\d{1,9}\]), line (?P<at>\d{1,9}))(?:, in (?P<function>[\w.<>]{1,200})|\s*$)"
+)
+_PROCESS = re.compile(r"(?<!Parent )\bProcess (\d{1,9}): +(\S.*)")
+_PARENT = re.compile(r"\bParent Process (\d{1,9}):")
+_SPY_THREAD = re.compile(
+    r'\bThread (\d{1,20}|0x[\dA-Fa-f]{1,16})(?: +\((idle|active|gil)[\w+]{0,8}\))?(?:: +"+(.{0,200}?)"+)?[\s`*"|,;]{0,20}$'
+)
+_FAULTHANDLER_THREAD = re.compile(
+    r"\b(?:[Tt]hread (0x[\da-f]{1,16})(?: \[(.{0,200}?)\])?|Stack) \(most recent call first\)"
+)
+_PYSTACK_THREAD = re.compile(r"\bTraceback for thread (\d{1,20}) (?:\((.{0,100}?)\) )?\[(.{0,100}?)\]")
+_CHILD_TRACEBACK = re.compile(r"\b(?:Process \w{0,40}Process[\w:-]{0,20}:|Exception in thread (.{1,200}):)\s*$")
+_RANK = re.compile(r"\[(?:rank ?|default|1,)(\d{1,6})\]|^\[?(\d{1,6})\]?(?:<std\w+>)?: |\brank[=:] ?(\d{1,6})\b", re.I)
+_PID = re.compile(r"\bpid=(\d{1,9})")
+_SOURCE_PREFIX = re.compile(
+    r"^(?:[>|\s]|\[[^\]]{1,60}\]:?|\([^)]{1,80}pid=[^)]{1,60}\)|<std\w+>:|\d{1,6}: |\d{4}-\d\d-\d\d[T ][\d:.,]{5,20}Z?|-+> ?\d+ ){0,200}"
+)
+
+
+class DumpError(Exception):
+    """The text holds no stack. The message says what would do."""
+
+
+@dataclass
+class _Thread:
+    id: int = 0
+    name: str = ""
+    running: bool | None = None
+    innermost_first: bool = True
+    frames: list[Frame] = field(default_factory=list)
+    awaits_code: bool = False
+
+
+@dataclass
+class _Process:
+    pid: int
+    rank: int | None
+    command: str = ""
+    parent: int | None = None
+    threads: list[_Thread] = field(default_factory=list)
+    chained: bool = False  # the next traceback follows from the last, and says less
+
+
+def parse_dump(text: str) -> Capture:
+    text = _COLOUR.sub("", text.translate(_TYPOGRAPHY))
+    if "&quot;" in text or "&lt;module&gt;" in text:
+        text = html.unescape(text)
+    processes = _from_json(text)
+    if not processes:
+        # A log shipper may have turned a whole traceback into one JSON string.
+        escaped = '\\n  File \\"' in text or ("\\n    " in text[:100_000] and "\\nThread " in text)
+        processes = _from_lines(text.replace("\\n", "\n").replace('\\"', '"') if escaped else text)
+    if not processes:
+        raise DumpError(
+            "No stack was found in this text. Give it the output of `py-spy dump --subprocesses --pid PID`, "
+            "faulthandler or pystack, or the traceback that Ctrl-C prints."
+        )
+    return Capture(tuple(processes))
+
+
+def _from_json(text: str) -> list[Process]:
+    if '"frames"' not in text:
+        return []
+    bare = "\n".join(
+        line[_json_starts(line) :] for line in text.splitlines() if not line.lstrip("> ").startswith("```")
+    )
+    threads: dict[int, list[Thread]] = {}
+    starts = [match.start() for match in re.finditer(r'\[\s{0,200}\{\s{0,200}"pid"', bare)]
+    for start, end in zip(starts, [*starts[1:], len(bare)], strict=True):
+        piece = bare[start:end]
+        closing = [match.end() for match in re.finditer(r"\}\s{0,200}\]", piece)]
+        try:
+            found = msgspec.json.decode(piece[: closing[-1] if closing else None], type=list[SpyThread])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise DumpError(f"This looks like py-spy's JSON, but it is cut short or altered ({error}).") from None
+        for each in found:
+            thread = each.as_thread()
+            threads.setdefault(each.pid, []).append(replace(thread, stack=mark_users(thread.stack)))
+    return [Process(pid, threads=tuple(each)) for pid, each in threads.items() if any(thread.stack for thread in each)]
+
+
+def _json_starts(line: str) -> int:
+    prefix = _SOURCE_PREFIX.match(line[:_LONGEST_LINE])
+    return 0 if prefix is None or '"' in prefix[0] else prefix.end()
+
+
+def _from_lines(text: str) -> list[Process]:
+    reader = _LineReader()
+    for line in text.splitlines():
+        if len(line) > _LONGEST_LINE:
+            line = line.rstrip()[-_LONGEST_LINE:]
+        reader.read(line)
+    finished = (_finish(each) for each in reader.processes)
+    # A process that was dumped several times counts once, as it stood last.
+    return list({process.pid: process for process in finished if process.threads}.values())
+
+
+class _LineReader:
+    """Ranks write to one log at once, so each prefix has a process of its own in progress."""
+
+    def __init__(self) -> None:
+        self.processes: list[_Process] = []
+        self._current: dict[tuple[int | None, int], _Process] = {}
+        self._last: _Process | None = None
+
+    def read(self, line: str) -> None:
+        if "File" in line and (found := _TRACEBACK_FRAME.search(line)):
+            if "(C) File" not in line:
+                self._add(line[: found.start()], found["file"], found["line"], found["function"], has_code=True)
+        elif ("File " in line or "Cell In" in line) and (found := _NOTEBOOK_FRAME.search(line)):
+            function = found["function"] or "<module>"
+            self._add(
+                line[: found.start()],
+                found["file"] or found["cell"],
+                found["line"] or found["at"],
+                function,
+                has_code=True,
+            )
+        elif ("hread" in line and self._heading(line)) or ("rocess" in line and self._process_heading(line)):
+            pass
+        elif "most recent call last" in line:
+            process = self._process(line)
+            if not (process.threads and not process.threads[-1].frames):
+                process = process if process.chained or not process.threads else self._new_process(line)
+                process.threads.append(_Thread(name="" if process.chained else "MainThread", innermost_first=False))
+        elif "the above exception" in line:
+            self._process(line).chained = True
+        elif ".py" in line or "<" in line:
+            self._spy_frame(line) or self._code(line)
+        elif self._last:
+            self._code(line)
+
+    def _heading(self, line: str) -> bool:
+        if found := _PYSTACK_THREAD.search(line):
+            thread = _Thread(int(found[1]), running=True if "Has the GIL" in found[3] else None, innermost_first=False)
+        elif found := _FAULTHANDLER_THREAD.search(line):
+            thread = _Thread(int(found[1] or "0", 16), found[2] or "")
+        elif found := _SPY_THREAD.search(line):
+            thread = _Thread(
+                int(found[1], 0) if found[1][1:2] == "x" else int(found[1]),
+                found[3] or "",
+                found[2] and found[2] != "idle",
+            )  # type: ignore[arg-type]
+        elif (found := _CHILD_TRACEBACK.search(line)) and found[1]:
+            thread = _Thread(name=found[1], innermost_first=False)
+        else:
+            return False
+        prefix = line[: found.start()]
+        process = self._process(prefix)
+        if thread.id and any(each.id == thread.id for each in process.threads[-200:]):
+            process = self._new_process(prefix, process.pid, process.command)
+        process.threads.append(thread)
+        return True
+
+    def _process_heading(self, line: str) -> bool:
+        if found := _PARENT.search(line):
+            self._process(line[: found.start()]).parent = int(found[1])
+        elif found := _PROCESS.search(line):
+            self._new_process(line[: found.start()], int(found[1]), shorten(redact(found[2]), 200))
+        elif found := _CHILD_TRACEBACK.search(line):
+            self._new_process(line[: found.start()])
+        return found is not None
+
+    def _spy_frame(self, line: str) -> bool:
+        tail = line.rfind(" (", 0, max(line.rfind(":"), 0))
+        for start in (tail, line.rfind(" (", 0, max(tail, 0))):  # a Windows path may hold "(x86)"
+            if start > 0 and (found := _SPY_PLACE.match(line, start)) and found["file"].endswith((".py", ">")):
+                prefix, _, function = line[:start].rstrip().rpartition(" ")
+                self._add(prefix + " ", found["file"], found["line"], function.lstrip('>`*"\t'), has_code=False)
+                return True
+        return False
+
+    def _add(self, prefix: str, file: str, line: str, function: str, *, has_code: bool) -> None:
+        process = self._process(prefix)
+        if not process.threads:
+            process.threads.append(_Thread(innermost_first=not has_code))
+        thread = process.threads[-1]
+        if len(thread.frames) >= _MOST_FRAMES:
+            del thread.frames[_MOST_FRAMES // 2]
+        thread.frames.append(Frame(file.strip(), int(line), function.rstrip("`*,;").rpartition(".")[2]))
+        thread.awaits_code = has_code and not thread.innermost_first
+
+    def _code(self, line: str) -> None:
+        process = self._current.get(_stream(line), self._last) if len(self._current) > 1 else self._last
+        thread = process.threads[-1] if process and process.threads else None
+        if thread and thread.awaits_code and (code := _SOURCE_PREFIX.sub("", line).strip()) and not code[0].isdigit():
+            thread.awaits_code = False
+            if not re.match(r"[A-Z]\w{0,60}(Interrupt|Error|Exception)\b|```|\.\.\.", code):
+                thread.frames[-1] = replace(thread.frames[-1], code=shorten(redact(code), 200))
+
+    def _process(self, prefix: str) -> _Process:
+        self._last = self._current.get(_stream(prefix)) or self._new_process(prefix)
+        return self._last
+
+    def _new_process(self, prefix: str, pid: int = 0, command: str = "") -> _Process:
+        rank, prefix_pid = stream = _stream(prefix)
+        self._last = self._current[stream] = _Process(pid or prefix_pid or -len(self.processes) - 1, rank, command)
+        self.processes.append(self._last)
+        return self._last
+
+
+def _stream(prefix: str) -> tuple[int | None, int]:
+    if not prefix or prefix.isspace():
+        return None, 0
+    rank, pid = _RANK.search(prefix[:200].lstrip("> ")), _PID.search(prefix, 0, 200)
+    return int(rank[rank.lastindex or 0]) if rank else None, int(pid[1]) if pid else 0
+
+
+def _finish(process: _Process) -> Process:
+    threads = []
+    # Of chained tracebacks, the first is where the process stood.
+    for index, each in enumerate(process.threads[:1] if process.chained else process.threads):
+        frames = each.frames
+        if len(frames) > 1 and not each.id and not each.name:
+            # With its heading lost, a stack is put in order by where the script begins.
+            outermost_first = frames[0].function in ("<module>", "_bootstrap") or (
+                frames[-1].function not in ("<module>", "_bootstrap") and not each.innermost_first
+            )
+            each.innermost_first = not outermost_first
+        if stack := mark_users(tuple(frames if each.innermost_first else frames[::-1])):
+            started = stack[-1].function == "_bootstrap" and stack[-1].file.endswith("threading.py")
+            main = each.name == "MainThread" or each.id == process.pid or not (started or each.name)
+            threads.append(Thread(each.id or index + 1, each.name, stack, main, running=each.running))
+    return Process(process.pid, process.parent, process.command, threads=tuple(threads), rank=process.rank)

@@ -1,0 +1,132 @@
+"""What the operating system knows about a process and its threads."""
+
+import contextlib
+import os
+import shlex
+import stat
+from collections.abc import Mapping
+
+import psutil
+from msgspec.structs import replace
+
+from stallguard.model.stacks import FileLock, Process, ProcessState, Thread
+from stallguard.model.text import shorten
+from stallguard.record.heartbeat import HEARTBEAT_NAME
+from stallguard.sensors import procfs
+from stallguard.sensors.sockets import Connection
+from stallguard.sensors.waits import awaited_locks, thread_wait
+
+WATCHDOG_MODULE = "stallguard.watchdog.main"
+_STATES: dict[str, ProcessState] = {"stopped": "stopped", "tracing-stop": "traced", "zombie": "dead", "dead": "dead"}
+_TICKS = 100  # USER_HZ
+_BULK_WRITE_BYTES = 16384  # nobody prints that much at a time, line after line
+
+
+def command_of(pid: int) -> str:
+    try:
+        process = psutil.Process(pid)
+        return shorten(shlex.join(process.cmdline()) or process.name(), 500).encode(errors="replace").decode()
+    except psutil.Error:
+        return ""
+
+
+def descendants(process: psutil.Process) -> list[psutil.Process]:
+    """Without watchdogs, which are handed back to a process that adopts orphans."""
+    with contextlib.suppress(psutil.Error):
+        return [child for child in process.children(recursive=True) if WATCHDOG_MODULE not in command_of(child.pid)]
+    return []
+
+
+def state_of(process: psutil.Process) -> ProcessState:
+    try:
+        return _STATES.get(process.status(), "alive")
+    except psutil.Error:
+        return "dead"
+
+
+def running_threads(pid: int) -> list[int]:
+    return [each for each in procfs.listing(pid, "task") if procfs.stat(pid, "task", each)[:1] == ["R"]]
+
+
+def runs_python(pid: int) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return "python" in os.path.basename(psutil.Process(pid).exe()).lower()
+    return False
+
+
+def describe(process: psutil.Process, stacks: tuple[Thread, ...], connections: Mapping[str, Connection]) -> Process:
+    """Join a process's Python stacks with the kernel's view of each thread."""
+    pid = process.pid
+    descriptors = procfs.descriptors(pid)
+    main = next((thread for thread in stacks if thread.id == pid), None) or next((t for t in stacks if t.main), None)
+    threads = {pid if thread is main else thread.id: replace(thread, main=False) for thread in stacks}
+    console, to_files = _console_bytes(pid), procfs.numbers(procfs.proc(pid, "io")).get("write_bytes", 0)
+    for number in procfs.listing(pid, "task"):
+        if not (fields := procfs.stat(pid, "task", number)):
+            continue
+        thread = threads.get(number, Thread(number))
+        io = procfs.numbers(procfs.proc(pid, "task", number, "io"))
+        written = io.get("wchar", 0)
+        if console is not None:
+            written -= console
+        elif written < _BULK_WRITE_BYTES * io.get("syscw", 0):
+            written = min(io.get("write_bytes", 0), to_files) + (_file_offsets(pid, descriptors) if thread.stack else 0)
+        threads[number] = replace(
+            thread,
+            id=number,
+            name=thread.name or procfs.text(procfs.proc(pid, "task", number, "comm")).strip(),
+            main=number == pid,
+            running=fields[procfs.STATE] == "R",
+            wait=thread_wait(pid, number, fields[procfs.STATE], descriptors, connections),
+            cpu_seconds=(int(fields[procfs.USER_TICKS]) + int(fields[procfs.SYSTEM_TICKS])) / _TICKS,
+            wakeups=procfs.numbers(procfs.proc(pid, "task", number, "status")).get("voluntary_ctxt_switches", 0),
+            bytes_read=io.get("rchar", 0),
+            bytes_written=written,
+        )
+    connected = [connections[target] for target in descriptors.values() if target in connections]
+    polled = [thread.lock_file for thread in stacks if thread.lock_file]
+    wants_lock = polled or any(thread.wait and thread.wait.kind == "file_lock" for thread in threads.values())
+    parent = None
+    with contextlib.suppress(psutil.Error):
+        parent = process.ppid()
+    return Process(
+        pid,
+        parent,
+        command_of(pid),
+        state_of(process),
+        tuple(threads.values()),
+        guarded=any(HEARTBEAT_NAME in target for target in descriptors.values()),
+        at_terminal=descriptors.get(0, "").startswith(("/dev/pts/", "/dev/tty")),
+        peers=tuple(dict.fromkeys(each.peer for each in connected))[:20],
+        bytes_on_network=sum(each.bytes_moved for each in connected),
+        locks=tuple(map(_with_holder, awaited_locks(pid, descriptors, polled))) if wants_lock else (),
+    )
+
+
+def _with_holder(lock: FileLock) -> FileLock:
+    if not lock.holder_pid or lock.holder_pid < 0:
+        return replace(lock, holder_pid=None)
+    return replace(lock, holder_command=command_of(lock.holder_pid))
+
+
+def _console_bytes(pid: int) -> int | None:
+    """How much the process has printed, if its output goes to files, whose sizes tell."""
+    try:
+        outputs = {
+            (found.st_dev, found.st_ino): found for found in (os.stat(procfs.proc(pid, "fd", n)) for n in (1, 2))
+        }
+    except OSError:
+        return None
+    return (
+        sum(each.st_size for each in outputs.values())
+        if all(stat.S_ISREG(each.st_mode) for each in outputs.values())
+        else None
+    )
+
+
+def _file_offsets(pid: int, descriptors: Mapping[int, str]) -> int:
+    """A file in memory counts no write_bytes, but its offset moves."""
+    in_memory = [
+        number for number, target in descriptors.items() if number > 2 and target.startswith(("/tmp/", "/dev/shm/"))
+    ]
+    return sum(procfs.numbers(procfs.proc(pid, "fdinfo", number)).get("pos", 0) for number in in_memory[:16])

@@ -1,0 +1,80 @@
+"""The user's source around a frame: its line, the blocks that hold it, and the names it calls."""
+
+import ast
+import os
+import tokenize
+from collections.abc import Iterator
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from stallguard.diagnosis.libraries import is_ours, is_users
+from stallguard.model.stacks import Frame, Stack
+from stallguard.model.text import redact, shorten
+
+_MOST_SOURCE_BYTES = 2 * 2**20
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+def mark_users(stack: Stack, own_folders: tuple[str, ...] = ()) -> Stack:
+    """Hide our own frames, and mark the user's."""
+    return tuple(
+        replace(frame, user=True) if is_users(frame.file, own_folders) else frame
+        for frame in stack
+        if not is_ours(frame.file)
+    )
+
+
+def with_source(stack: Stack, cwd: str, secrets: tuple[str, ...]) -> Stack:
+    """Reads files, so it can block."""
+    return tuple(_annotated(frame, cwd, secrets) if frame.user else frame for frame in stack)
+
+
+def _annotated(frame: Frame, cwd: str, secrets: tuple[str, ...]) -> Frame:
+    def clean(code: str) -> str:
+        return shorten(redact(code.strip(), secrets), 200)
+
+    lines, tree = _source(os.path.join(cwd, frame.file))
+    if not 0 < frame.line <= len(lines):
+        return replace(frame, code=clean(frame.code))
+    path = list(_enclosing(tree, frame.line)) if tree else []
+    scope = max((index for index, node in enumerate(path) if isinstance(node, _SCOPES)), default=0)
+    blocks = [header for node in reversed(path[scope:]) if (header := _header(node, frame.line, lines))]
+    around = next(
+        (node for node in path[scope:] if isinstance(node, ast.While | ast.For)), path[scope] if scope else None
+    )
+    called = [node.func for node in (ast.walk(around) if around else ()) if isinstance(node, ast.Call)]
+    calls = dict.fromkeys(getattr(each, "attr", None) or getattr(each, "id", "") for each in called)
+    return replace(frame, code=clean(lines[frame.line - 1]), blocks=tuple(map(clean, blocks)), calls=tuple(calls)[:30])
+
+
+@lru_cache(maxsize=16)
+def _source(path: str) -> tuple[list[str], ast.Module | None]:
+    try:
+        if not os.path.isfile(path) or os.path.getsize(path) > _MOST_SOURCE_BYTES:
+            return [], None
+        with tokenize.open(path) as file:
+            source = file.read()
+        return source.split("\n"), ast.parse(source)
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return [], None
+
+
+def _enclosing(node: ast.AST, line: int) -> Iterator[ast.AST]:
+    """From the module inward."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt | ast.ExceptHandler) and child.lineno <= line <= (child.end_lineno or 0):
+            yield from _enclosing(child, line)
+            return
+
+
+def _header(node: ast.AST, line: int, lines: list[str]) -> str:
+    if isinstance(node, ast.While | ast.Try | ast.ExceptHandler):
+        return lines[node.lineno - 1]
+    # On the header's own line, the lock is not yet held and the loop may not have begun.
+    return (
+        lines[node.lineno - 1]
+        if isinstance(node, ast.With | ast.For) and line >= node.body[0].lineno > node.lineno
+        else ""
+    )

@@ -1,0 +1,114 @@
+"""Python stacks of another process: with py-spy or, where ptrace is refused, with a signal."""
+
+import ctypes
+import os
+import platform
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import msgspec
+
+from stallguard.model.stacks import Frame, Thread
+from stallguard.record.heartbeat import STACKS_NAME
+from stallguard.sensors import procfs
+
+_TGKILL = {"x86_64": 234, "aarch64": 131}.get(platform.machine())
+_FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
+_MOST_SIGNALLED_THREADS = 8
+
+
+class SpyFrame(msgspec.Struct):
+    name: str
+    filename: str
+    line: int
+
+
+class SpyThread(msgspec.Struct):
+    """A thread in the output of `py-spy dump --json`."""
+
+    frames: list[SpyFrame]
+    pid: int = 0
+    thread_id: int = 0
+    os_thread_id: int | None = None
+    thread_name: str | None = None
+    active: bool | None = None
+    owns_gil: bool = False
+
+    def as_thread(self) -> Thread:
+        stack = tuple(Frame(each.filename, each.line, each.name.rpartition(".")[2]) for each in self.frames)
+        # Before Python 3.11, a py-spy that does not block knows neither a thread's native id nor its state.
+        started = bool(stack) and stack[-1].function == "_bootstrap" and stack[-1].file.endswith("threading.py")
+        main = self.os_thread_id == self.pid or self.thread_name == "MainThread"
+        if self.os_thread_id is None:
+            return Thread(self.thread_id, self.thread_name or "", stack, main or not started, running=self.owns_gil)
+        return Thread(self.os_thread_id, self.thread_name or "", stack, main, running=self.active)
+
+
+def py_spy_path() -> str | None:
+    """An environment need not be activated, so look beside the interpreter first."""
+    return shutil.which("py-spy", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")]))
+
+
+def spy_on(pid: int) -> tuple[Thread, ...]:
+    """Never blocking: that would fail on a stopped process, and hang on one that waits for a disk."""
+    program = py_spy_path()
+    for _ in range(3):  # a busy process changes under py-spy's eyes about one time in ten
+        if program is None:
+            break
+        try:
+            done = subprocess.run(
+                [program, "dump", "--nonblocking", "--json", "--pid", str(pid)],
+                stdin=subprocess.DEVNULL, capture_output=True, timeout=3, check=False,
+            )  # fmt: skip
+            if done.returncode == 0:
+                return tuple(each.as_thread() for each in msgspec.json.decode(done.stdout, type=list[SpyThread]))
+        except (OSError, subprocess.TimeoutExpired):
+            break
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue
+        if b"ermission" in done.stderr:
+            break
+    return ()
+
+
+def signal_threads(pid: int, threads: list[int]) -> tuple[Thread, ...]:
+    """Have the probe's faulthandler print one thread at a time; a dump of all at once can crash a process."""
+    target = next((number for number, name in procfs.descriptors(pid).items() if STACKS_NAME in name), None)
+    if target is None or _TGKILL is None or not _catches_signal(pid):
+        return ()
+    found = []
+    try:
+        with open(procfs.proc(pid, "fd", target), "r+b", buffering=0) as dump:
+            for thread in threads[:_MOST_SIGNALLED_THREADS]:
+                dump.truncate(0)
+                if ctypes.CDLL(None).syscall(_TGKILL, pid, thread, int(signal.SIGURG)) == 0:
+                    frames = _FAULTHANDLER_FRAME.findall(_settled_text(dump.fileno()))
+                    stack = tuple(Frame(_unescaped(file), int(line), name) for file, line, name in frames)
+                    found.append(Thread(thread, stack=stack))
+    except OSError:
+        pass  # the process has gone
+    return tuple(thread for thread in found if thread.stack)
+
+
+def _catches_signal(pid: int) -> bool:
+    caught = re.search(r"^SigCgt:\s*(\w+)", procfs.text(procfs.proc(pid, "status")), re.M)
+    return bool(caught and int(caught[1], 16) >> (signal.SIGURG - 1) & 1)
+
+
+def _settled_text(descriptor: int) -> str:
+    text = b""
+    for _ in range(25):
+        time.sleep(0.02)
+        before, text = text, os.pread(descriptor, 1 << 17, 0)
+        if text == before and text.endswith(b"\n"):
+            break
+    return text.decode(errors="replace")
+
+
+def _unescaped(file: str) -> str:
+    """faulthandler writes ASCII alone."""
+    return re.sub(r"\\(?:x(\w\w)|u(\w{4})|U(\w{8}))", lambda escape: chr(int("".join(escape.groups("")), 16)), file)

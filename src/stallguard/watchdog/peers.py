@@ -1,0 +1,58 @@
+"""What this watchdog has heard from the job's other ranks, and which of them leads."""
+
+from collections.abc import Iterable
+
+from stallguard.diagnosis.job import JobEvidence
+from stallguard.model.status import Identity, RankStatus
+
+SILENT_SECONDS = 25.0
+
+
+class Peers:
+    """Silence is a serial number that stands still by our own clock, so no two hosts' clocks are compared."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+        self._heard: dict[int, tuple[RankStatus, float]] = {}  # each with the time at which it was new
+        self._asked_at: dict[int, float] = {}
+
+    def hear(self, statuses: Iterable[RankStatus], now: float) -> None:
+        for status in statuses:
+            known = self._heard.get(status.rank)
+            if status.rank != self._identity.rank and (known is None or status.serial > known[0].serial):
+                self._heard[status.rank] = status, now
+
+    def note_asking(self, ranks: Iterable[int], now: float) -> None:
+        """A rank is silent only as of the last time it was asked."""
+        self._asked_at.update(dict.fromkeys(ranks, now))
+
+    def leader(self) -> RankStatus | None:
+        """The lowest rank whose watchdog is at work, or None if that is us."""
+        lower = (self._heard[rank][0] for rank in range(self._identity.rank) if rank in self._heard)
+        return next((status for status in lower if not status.retired and not self._is_silent(status)), None)
+
+    def wanted(self) -> list[int]:
+        """A follower reads its leader alone, and any lower rank that may yet take over."""
+        leader = self.leader()
+        if leader is None and self._identity.rank > 0 and not self._asked_at:
+            return [0]
+        ranks = range(leader.rank + 1 if leader else self._identity.world_size)
+        return [
+            rank
+            for rank in ranks
+            if rank != self._identity.rank and not (rank in self._heard and self._heard[rank][0].retired)
+        ]
+
+    def statuses(self) -> list[RankStatus]:
+        return [status for status, _ in self._heard.values()]
+
+    def evidence(self, own: RankStatus) -> JobEvidence:
+        everyone = sorted([own, *self.statuses()], key=lambda status: status.rank)
+        silent = [status for status in everyone if status is not own and not status.ending and self._is_silent(status)]
+        quiet = {status.rank for status in silent}
+        return JobEvidence(
+            [status for status in everyone if status.rank not in quiet], self._identity.world_size, silent
+        )
+
+    def _is_silent(self, status: RankStatus) -> bool:
+        return self._asked_at.get(status.rank, 0.0) - self._heard[status.rank][1] > SILENT_SECONDS
