@@ -3,12 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from stallguard.model.version import VERSION
+
 if TYPE_CHECKING:
     from stallguard.adapters.callback import StallGuardCallback
     from stallguard.probe.guard import Guard, watch
 
 __all__ = ["Guard", "StallGuardCallback", "watch"]
-__version__ = "0.1.0"
+__version__ = VERSION
 
 _HOMES = {"Guard": "probe.guard", "watch": "probe.guard", "StallGuardCallback": "adapters.callback"}
 

@@ -32,14 +32,14 @@ class StallGuardCallback(BaseGuard):
     _declared: "type[StallGuardCallback] | None" = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "StallGuardCallback":
-        return cast(StallGuardCallback, object.__new__(_combined(cls._declared or cls, _frameworks_in_use())))
+        return cast(StallGuardCallback, object.__new__(_class_for(cls._declared or cls)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self._declared,), self.__getstate__()
 
     def __getattr__(self, name: str) -> Any:
         """The framework may have been imported after the callback was made."""
-        if name.startswith("__") or (wider := _combined(self._declared, _frameworks_in_use())) is type(self):
+        if name.startswith("__") or (wider := _class_for(self._declared)) is type(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         self.__class__ = wider
         super(BaseGuard, self).__init__()
@@ -52,14 +52,14 @@ def _blank(declared: type[StallGuardCallback]) -> StallGuardCallback:
     return callback
 
 
-def _frameworks_in_use() -> tuple[str, ...]:
+def _class_for(declared: Any) -> type:
     def loaded(module: str) -> bool:
         package, _, part = module.partition(".")
         return module in sys.modules or (
             part == "callbacks" and part in getattr(sys.modules.get(package), "__dict__", ())
         )
 
-    return tuple(adapter for module, adapter in _ADAPTERS.items() if loaded(module))
+    return _combined(declared, tuple(adapter for module, adapter in _ADAPTERS.items() if loaded(module)))
 
 
 @cache

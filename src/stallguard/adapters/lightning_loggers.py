@@ -59,9 +59,11 @@ def _log_verdict(logger: Any, incident: Incident, text: str) -> None:
         experiment.flush()  # type: ignore[union-attr]
         return
     place = incident.location
-    logger.log_hyperparams({
-        f"{name}/cause": incident.cause.value,
-        f"{name}/summary": incident.summary,
-        f"{name}/where": f"{place.file}:{place.line}" if place else "",
-        f"{name}/advice": incident.advice,
-    })  # fmt: skip
+    logger.log_hyperparams(
+        {
+            f"{name}/cause": incident.cause.value,
+            f"{name}/summary": incident.summary,
+            f"{name}/where": f"{place.file}:{place.line}" if place else "",
+            f"{name}/advice": incident.advice,
+        }
+    )

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from stallguard import __version__
+from stallguard.model.version import VERSION
 
 _VERBS = {
     "demo": "train on embedded data, meet a real freeze, and show the verdict",
@@ -27,7 +27,7 @@ class CommandError(Exception):
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(prog="stallguard", description="Says what stalled a training run, where, and why.")
-    parser.add_argument("--version", action="version", version=f"stallguard {__version__}")
+    parser.add_argument("--version", action="version", version=f"stallguard {VERSION}")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     for name, summary in _VERBS.items():
         verb = verbs.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")

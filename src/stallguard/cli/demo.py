@@ -48,6 +48,7 @@ def run(options: argparse.Namespace) -> int:
             f"the demo's job ended as {job.outcome}, with status {done.returncode}. Try `stallguard doctor`."
         )
     print(
-        f"\nThe job failed instead of hanging, and left no process behind. To see it all again:\n\n    stallguard report {directory}"
+        "\nThe job failed instead of hanging, and left no process behind. To see it all again:\n\n    "
+        f"stallguard report {directory}"
     )
     return 0

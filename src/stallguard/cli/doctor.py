@@ -27,7 +27,10 @@ _PATIENCE_SECONDS = 30
 _OLDEST = {"lightning": (2, 0), "pytorch-lightning": (2, 0), "keras": (2, 13), "wandb": (0, 19, 11)}
 _SHARED = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "cifs", "fuse", "weka", "panfs")
 # Like the probe, it names who may trace it.
-_SLEEPER = "import ctypes,os,sys; getattr(ctypes.CDLL(None),'prctl',max)(0x59616D61,os.getppid(),0,0,0); print(flush=True); input()"
+_SLEEPER = (
+    "import ctypes,os,sys; getattr(ctypes.CDLL(None),'prctl',max)(0x59616D61,os.getppid(),0,0,0); "
+    "print(flush=True); input()"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +46,13 @@ def run(options: argparse.Namespace) -> int:
         _show("options", ("FAIL", str(error)))
         return 1
     checks: dict[str, Callable[[], Result]] = {
-        "stacks": _stacks, "kernel": _kernel, "GPU": _gpu, "libraries": _libraries,
-        "folder": lambda: _folder(Path(settings.directory)), "/dev/shm": _shared_memory,
-    }  # fmt: skip
+        "stacks": _stacks,
+        "kernel": _kernel,
+        "GPU": _gpu,
+        "libraries": _libraries,
+        "folder": lambda: _folder(Path(settings.directory)),
+        "/dev/shm": _shared_memory,
+    }
     if options.notify is not None:
         checks["notify"] = lambda: _trial_page(settings)
     results = [_show(name, _patiently(check)) for name, check in checks.items()]

@@ -24,10 +24,18 @@ _BY_MARK: tuple[tuple[Mark, Activity], ...] = (
     (Mark.MAY_WAIT_FOR_PEERS, "backward"),
 )
 _BY_PHASE: dict[str, Activity] = {
-    "startup": "startup", "idle": "idle", "paused": "idle", "data": "data", "checkpoint": "checkpoint",
-    "validation": "validation", "test": "validation", "predict": "validation", "logging": "logging",
-    "epoch_end": "epoch_end", "teardown": "epoch_end",
-}  # fmt: skip
+    "startup": "startup",
+    "idle": "idle",
+    "paused": "idle",
+    "data": "data",
+    "checkpoint": "checkpoint",
+    "validation": "validation",
+    "test": "validation",
+    "predict": "validation",
+    "logging": "logging",
+    "epoch_end": "epoch_end",
+    "teardown": "epoch_end",
+}
 
 
 def usual_activity(phase: str) -> Activity:

@@ -15,7 +15,8 @@ _Key = TypeVar("_Key", bound=Hashable)
 _MOST_GROUPS = 4
 _MISMATCH_ADVICE = (
     "Every rank must make the same collective calls in the same order. Look for a condition that differs between "
-    "ranks, such as is_global_zero or a skipped batch. save_checkpoint, trainer.log_dir and sync_dist=True are collectives too."
+    "ranks, such as is_global_zero or a skipped batch. save_checkpoint, trainer.log_dir and "
+    "sync_dist=True are collectives too."
 )
 
 
@@ -88,9 +89,10 @@ def _mismatch_in_history(
         call = entries[group[0].rank]
         seen = Counter(
             (each.operation, _site(each.caller))
-            for status in waiting[:8] for each in (status.stall.collectives if status.stall else ())
+            for status in waiting[:8]
+            for each in (status.stall.collectives if status.stall else ())
             if each.sequence < call.sequence
-        )  # fmt: skip
+        )
         return seen[call.operation, _site(call.caller)]
 
     def oddness(group: list[RankStatus]) -> tuple[int, bool, bool, int]:
@@ -115,8 +117,10 @@ def _places_differ(job: JobEvidence, waiting: Sequence[RankStatus]) -> Incident 
     names = {finding_of(group[0]).collective.replace(GRADIENTS, "all_reduce") for group in groups}
     pending = {
         (entry.group, entry.sequence)
-        for status in waiting for entry in (status.stall.collectives if status.stall else ()) if not entry.done
-    }  # fmt: skip
+        for status in waiting
+        for entry in (status.stall.collectives if status.stall else ())
+        if not entry.done
+    }
     if (
         COMPILED_STEP in names
         or names == {"send", "recv"}

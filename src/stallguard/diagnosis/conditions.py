@@ -53,9 +53,11 @@ def _straggler(job: JobEvidence, running: list[RankStatus]) -> Incident | None:
     finding = Finding(
         Cause.STRAGGLER,
         "is slower than the other ranks, which wait for it at every step",
-        f"Compare its host ({worst.host}) with the others: the GPU's clock and heat, the CPU load, and its share of the data.",
+        f"Compare its host ({worst.host}) with the others: the GPU's clock and heat, the CPU load, and "
+        "its share of the data.",
         (
-            f"Its own work, mostly {pace.mostly}, takes {duration(pace.own_seconds)} a step; the others' takes {duration(typical)}.",
+            f"Its own work, mostly {pace.mostly}, takes {duration(pace.own_seconds)} a step; the others' "
+            f"takes {duration(typical)}.",
             f"A step takes {duration(step)} on every rank ({job.heard}).",
         ),
         pace.hot,

@@ -14,8 +14,8 @@ from stallguard.model.text import duration, sentence, size
 
 # What a rank raises, or is sent, because a peer has gone.
 _ECHO = re.compile(
-    r"closed by peer|reset by peer|Broken pipe|gloo/transport|NCCL|Dist(Backend|Network|Store)Error|Horovod has been shut"
-    r"|HorovodInternalError|^KeyboardInterrupt|^SIGTERMException|^SystemExit"
+    r"closed by peer|reset by peer|Broken pipe|gloo/transport|NCCL|Dist(Backend|Network|Store)Error"
+    r"|Horovod has been shut|HorovodInternalError|^KeyboardInterrupt|^SIGTERMException|^SystemExit"
 )
 _WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)")
 _TOGETHER_SECONDS = 0.25

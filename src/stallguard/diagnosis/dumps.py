@@ -95,8 +95,10 @@ def _idle_threads(scenes: Sequence[Scene]) -> list[str]:
     on_trail = {id(actor.thread) for scene in scenes for actor in scene.trail}
     idle = [
         thread
-        for scene in scenes for process in scene.capture.processes for thread in process.threads
+        for scene in scenes
+        for process in scene.capture.processes
+        for thread in process.threads
         if id(thread) not in on_trail and is_idle(Actor(process, thread))
-    ]  # fmt: skip
+    ]
     names = listed(dict.fromkeys(thread.name[:40] for thread in idle if thread.name), 5)
     return [f"Idle as usual: {counted(len(idle), 'other thread')}{names and f' ({names})'}."] if idle else []

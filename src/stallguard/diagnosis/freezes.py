@@ -1,6 +1,5 @@
 """One verdict on a job that stands still, from the status of each of its ranks."""
 
-
 from msgspec.structs import replace
 
 from stallguard.diagnosis.collectives import (
@@ -126,9 +125,15 @@ def _all_wait(job: JobEvidence, waiting: list[RankStatus]) -> Incident | None:
         summary = f"{rank_names(absent)} never came to the rendezvous" if absent else "the rendezvous does not complete"
         caveat = ("A rank on a host that does not share this folder cannot be seen before the rendezvous.",)
         return Incident(
-            "freeze", Cause.RENDEZVOUS, sentence(summary), finding.advice, evidence + (caveat if absent else ()),
-            phase="startup", ranks=tuple(absent), location=finding.location,
-        )  # fmt: skip
+            "freeze",
+            Cause.RENDEZVOUS,
+            sentence(summary),
+            finding.advice,
+            evidence + (caveat if absent else ()),
+            phase="startup",
+            ranks=tuple(absent),
+            location=finding.location,
+        )
     if job.absent or job.world_size == 1:
         stall = _stall(waiting[0])
         if job.absent and stall.usual_seconds is not None and stall.seconds < _UNHEARD_PEER_SECONDS:

@@ -78,9 +78,10 @@ def throttled(readings: Sequence[GpuReading]) -> Finding | None:
 
     def mostly(reason: str, clock_share: float) -> bool:
         held = [
-            each for each in readings
+            each
+            for each in readings
             if reason in each.throttles and not (each.mhz and each.mhz_max and each.mhz > clock_share * each.mhz_max)
-        ]  # fmt: skip
+        ]
         return len(held) >= 0.7 * len(readings) and reason in gpu.throttles
 
     heat = f" at {gpu.celsius} C" if gpu.celsius is not None else ""

@@ -65,14 +65,18 @@ def wandb_backlog(uploads: Sequence[Upload], silent_seconds: float, log_path: st
     log = f"W&B's own log is {log_path}" if log_path else ""
     if silent_seconds >= CORE_SILENT_SECONDS:
         state = "logs to a wandb-core process that no longer answers"
-        advice = f"wandb.log will block within some hundred rows. Check whether wandb-core is stopped or dead. {_WANDB_ADVICE}"
+        advice = (
+            "wandb.log will block within some hundred rows. Check whether wandb-core is stopped or dead. "
+            f"{_WANDB_ADVICE}"
+        )
         evidence = [f"It has been silent for {duration(silent_seconds)}."]
     else:
         late = [
-            each for each in uploads
+            each
+            for each in uploads
             if (each.error and each.seconds >= _FAILING_UPLOAD_SECONDS)
             or ("history" in each.description and each.seconds >= _SLOW_UPLOAD_SECONDS)
-        ]  # fmt: skip
+        ]
         if not late:
             return None
         oldest = max(late, key=lambda each: each.seconds)
@@ -101,7 +105,8 @@ def memory_pressure(history: Sequence[tuple[float, HostReading]]) -> Finding | N
                 f"will run out of memory in about {duration(host.memory_left / rate)} if it keeps growing like this",
                 "Look for a list or cache that grows with each step, and keep loss.item() in place of the tensor.",
                 (
-                    f"It uses {size(host.memory)} and grows by {size(rate * 60)} a minute; {size(host.memory_left)} is left.",
+                    f"It uses {size(host.memory)} and grows by {size(rate * 60)} a minute; "
+                    f"{size(host.memory_left)} is left.",
                 ),
                 topic="memory",
             )
@@ -128,7 +133,8 @@ def endless_epoch(
     training = phase in ("step", "data")
     return Finding(
         Cause.ENDLESS_EPOCH,
-        f"is in {'an epoch' if training else f'a {phase} pass'} that {'never ends' if infinite else 'does not seem to end'}",
+        f"is in {'an epoch' if training else f'a {phase} pass'} that "
+        f"{'never ends' if infinite else 'does not seem to end'}",
         "If the data repeats for ever, say how many batches make a pass: "
         + ("steps_per_epoch or limit_train_batches." if training else "validation_steps, steps or limit_val_batches."),
         (

@@ -156,7 +156,7 @@ _PACKAGES = frozenset(
     "tensorflow tf_keras timm tokenizers torch torchaudio torchdata torchmetrics torchvision tornado tqdm "
     "traitlets transformers triton trl urllib3 wandb webdataset zmq".split()
 )
-_INSTALLED = re.compile(r"(?:^|/)(?:site|dist)-packages/|/lib(?:64)?/python3\.\d+t?/|(?i:/python[\d.-]*/lib/)|/Lib/")
+_INSTALLED = re.compile(r"(?<![^/])(?:site|dist)-packages/|/lib(?:64)?/python3\.\d+t?/|(?i:/python[\d.-]*/lib/)|/Lib/")
 _GENERATED = re.compile(
     r"<(?!ipython-input|stdin|python-input)|.*(__autograph_generated_|/torchinductor_|/bin/[\w-]+$)"
 )

@@ -7,10 +7,10 @@ from stallguard.diagnosis.libraries import Mark
 from stallguard.diagnosis.scene import Scene
 from stallguard.diagnosis.trail import Actor, is_helper_process, is_worker, main_actor
 from stallguard.model.incident import Cause, Finding
-from stallguard.model.stacks import Capture, Process, Stack
-from stallguard.model.text import size
+from stallguard.model.stacks import Capture, Process, Stack, Thread
 
 _DATA_BYTES_PER_SECOND = 4096  # above the chatter of logs and heartbeats
+_CHATTER_DISCOUNT = 256  # stores, Horovod and trackers keep their connections busy while nothing gets done
 _DELEGATES = frozenset({Mark.QUEUE, Mark.EVENT, Mark.JOIN, Mark.FUTURE, Mark.WAITS_FOR_FEEDER, Mark.EXIT, Mark.NETWORK})
 _OUT_OF_PROCESS = frozenset(
     {Mark.CHILD, Mark.PROCESS_POOL, Mark.FUTURE, Mark.QUEUE, Mark.LAUNCHER, Mark.WAITS_FOR_WORKER}
@@ -23,9 +23,11 @@ def sign_of_life(scene: Scene, finding: Finding) -> str:
     """What shows that work goes on between two looks. CPU use and console output show nothing."""
     if scene.earlier is None or scene.seconds_apart <= 0 or scene.culprit.process.state != "alive":
         return ""
+    if finding.cause == Cause.RENDEZVOUS:
+        return ""  # it polls the store
     rate = _bytes_moved(scene, scene.earlier, finding) / scene.seconds_apart
     if rate >= _DATA_BYTES_PER_SECOND and not scene.culprit.thread.handling and finding.cause != Cause.FILE_LOCK:
-        return f"data is moving at {size(rate)} a second"
+        return "data is being read or written"
     if _compiler_works(scene):
         return "a compiler is at work"
     if scene.gpu and draws_real_power(scene.gpu) and finding.cause not in _NEVER_WAITS_FOR_GPU:
@@ -108,6 +110,8 @@ def _bytes_moved(scene: Scene, earlier: Capture, finding: Finding) -> int:
     delegates = bool(culprit.doing & _DELEGATES) or finding.cause == Cause.DEADLOCK
     with_children = bool(culprit.doing & _OUT_OF_PROCESS) or finding.cause == Cause.SUBPROCESS
 
+    has_peers = scene.world_size > 1
+
     def counts(actor: Actor) -> bool:
         if actor.key in on_trail:
             return True
@@ -121,17 +125,23 @@ def _bytes_moved(scene: Scene, earlier: Capture, finding: Finding) -> int:
 
     before = _threads(earlier)
     sockets_before = {process.pid: process.bytes_on_network for process in earlier.processes}
-    moved = 0
+    own = background = 0
     involved: dict[int, Process] = {}
     for key, actor in _threads(scene.capture).items():
         if counts(actor):
-            old = before[key].thread if key in before else None
-            moved += max(0, actor.thread.bytes_read - (old.bytes_read if old else 0))
-            moved += max(0, actor.thread.bytes_written - (old.bytes_written if old else 0))
+            old = before[key].thread if key in before else Thread()
+            new = actor.thread
+            moved = max(0, new.bytes_read - old.bytes_read) + max(0, new.bytes_written - old.bytes_written)
+            if new.wait and old.wait and new.wait.target == old.wait.target:
+                moved += max(0, new.wait.bytes_moved - old.wait.bytes_moved)
+            own, background = (own + moved, background) if actor.stack or not has_peers else (own, background + moved)
             involved[actor.process.pid] = actor.process
-    if finding.cause in (Cause.NETWORK, Cause.LOGGING, Cause.SUBPROCESS) or finding.collective or native or delegates:
-        moved += sum(max(0, each.bytes_on_network - sockets_before.get(pid, 0)) for pid, each in involved.items())
-    return moved
+    on_network = sum(max(0, each.bytes_on_network - sockets_before.get(pid, 0)) for pid, each in involved.items())
+    if finding.cause == Cause.NETWORK and not has_peers:
+        own += on_network
+    elif finding.cause in (Cause.NETWORK, Cause.LOGGING, Cause.SUBPROCESS) or native or delegates or finding.collective:
+        background += on_network
+    return own + background // _CHATTER_DISCOUNT
 
 
 def _compiler_works(scene: Scene) -> bool:

@@ -28,7 +28,8 @@ def stopped(scene: Scene) -> Finding | None:
         finding = scene.finding(
             Cause.PROCESS_STOPPED,
             "is stopped by a signal",
-            f"Resume it with `kill -CONT {process.pid}`, and find out who sent SIGSTOP: a scheduler, a profiler or a person.",
+            f"Resume it with `kill -CONT {process.pid}`, and find out who sent SIGSTOP: a scheduler, a "
+            "profiler or a person.",
             f"Process {process.pid} is in state T.",
         )
     else:

@@ -27,9 +27,14 @@ class Meter:
         self._fetches_in_sight = False
 
     def add(
-        self, beat: Beat, now: float, samples: Sequence[StackSample], gc_seconds: float,
-        host: HostReading | None, gpu: GpuReading | None,
-    ) -> None:  # fmt: skip
+        self,
+        beat: Beat,
+        now: float,
+        samples: Sequence[StackSample],
+        gc_seconds: float,
+        host: HostReading | None,
+        gpu: GpuReading | None,
+    ) -> None:
         before, self._beat = self._beat, beat
         if before and beat.model != before.model:
             self.slices.clear()

@@ -58,7 +58,10 @@ def exit_blocked(scene: Scene) -> Finding | None:
             for each in blockers[:3]
         ]
     elif offspring and (Mark.CHILD in main.marks or main.waits_in == "child"):
-        state = f"cannot exit: Python waits for a child process{pid_of(scene.culprit.process if scene.trail[1:] else offspring[0])}"
+        state = (
+            "cannot exit: Python waits for a child "
+            f"process{pid_of(scene.culprit.process if scene.trail[1:] else offspring[0])}"
+        )
         advice = "End the child before the script ends, or start it with daemon=True."
     elif Mark.JOIN in main.marks and Mark.EXIT in main.marks:
         state = "cannot exit: Python waits for a queue or a pool to finish its work"
@@ -149,7 +152,8 @@ def unknown(scene: Scene) -> Finding:
             "is inside a compiled TensorFlow step, where Python's stack cannot tell what it waits for",
             "Check the likely causes. (1) Uneven shards: one worker ran out of data and the rest wait in an "
             "all-reduce; count each worker's batches, and set steps_per_epoch. (2) A dead or stuck peer: dump every "
-            "worker. (3) A starved tf.data pipeline: iterate over the dataset alone. (4) A hung GPU: look for Xid in dmesg.",
+            "worker. (3) A starved tf.data pipeline: iterate over the dataset alone. (4) A hung GPU: "
+            "look for Xid in dmesg.",
         )
     if not actor.stack:
         advice = "Run `stallguard doctor` to see why no stack could be taken."

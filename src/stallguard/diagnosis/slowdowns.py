@@ -50,9 +50,14 @@ class Run:
             pace += f", where it took {duration(self.baseline.step_seconds)} earlier"
         gpus = [gpu.describe_gpu(reading) for reading in self.window.gpus[-1:]]
         return Finding(
-            cause, state, advice, tuple(filter(None, (*evidence, pace + ".", *gpus))),
-            hot_line(profile)[0] if hot else None, topic="pace", profile=self.window.profile(),
-        )  # fmt: skip
+            cause,
+            state,
+            advice,
+            tuple(filter(None, (*evidence, pace + ".", *gpus))),
+            hot_line(profile)[0] if hot else None,
+            topic="pace",
+            profile=self.window.profile(),
+        )
 
     def percent(self, seconds: float) -> str:
         return f"{min(seconds / self.window.seconds, 1):.0%}"
@@ -67,7 +72,8 @@ def garbage_collection(run: Run) -> Finding | None:
     return run.finding(
         Cause.GARBAGE_COLLECTION,
         f"spends {run.percent(collecting(run.window))} of its time in Python's garbage collector",
-        "Remove gc.collect() from the step, or call it rarely. After set-up, gc.freeze() hides long-lived objects from it.",
+        "Remove gc.collect() from the step, or call it rarely. After set-up, gc.freeze() hides "
+        "long-lived objects from it.",
         hot=("compute",),
     )
 
@@ -111,7 +117,8 @@ def cpu_contention(run: Run) -> Finding | None:
     elif run.lasting(queued, 0.45):
         state = f"waits for a free CPU core {run.percent(queued(run.window))} of the time"
         advice = (
-            "Widen its CPU affinity (taskset, or --cpus-per-task under SLURM), or lower OMP_NUM_THREADS and num_workers."
+            "Widen its CPU affinity (taskset, or --cpus-per-task under SLURM), or lower OMP_NUM_THREADS "
+            "and num_workers."
             if host.cores < host.host_cores
             else "Lower OMP_NUM_THREADS and num_workers, or stop what else runs on this host."
         )
@@ -155,19 +162,32 @@ def input_bound(run: Run) -> Finding | None:
     cpu_bound = loader.cpu_share >= 0.5
     cores = f"{counted(loader.workers, 'worker process')} on {run.host.cores:g} usable cores"
     if not cpu_bound:
-        advice = "Copy the data to a local SSD or pack it into larger files. More workers also help, as they wait side by side."
+        advice = (
+            "Copy the data to a local SSD or pack it into larger files. More workers also help, as they wait "
+            "side by side."
+        )
     elif loader.workers + 1 < run.host.cores:
-        advice = f"Raise num_workers (or num_parallel_calls) to {int(run.host.cores) - 1}, or compute this once and cache it."
+        advice = (
+            f"Raise num_workers (or num_parallel_calls) to {int(run.host.cores) - 1}, or compute this once "
+            "and cache it."
+        )
     else:
-        advice = "No core is left for more workers. Compute this once and cache it, move it to the GPU, or ask for more cores."
+        advice = (
+            "No core is left for more workers. Compute this once and cache it, move it to the GPU, or ask "
+            "for more cores."
+        )
     evidence = (
         f"{line_share:.0%} of the loader's samples are at {place_of(line)}." if line else "",
-        f"Loading is {'CPU' if cpu_bound else 'I/O'}-bound: it needs a core {loader.cpu_share:.0%} of the time, with {cores}.",
+        f"Loading is {'CPU' if cpu_bound else 'I/O'}-bound: it needs a core {loader.cpu_share:.0%} of the "
+        f"time, with {cores}.",
     )
     return replace(
-        finding, advice=advice, location=line or finding.location, profile=loader.profile,
+        finding,
+        advice=advice,
+        location=line or finding.location,
+        profile=loader.profile,
         evidence=(*filter(None, evidence), *finding.evidence),
-    )  # fmt: skip
+    )
 
 
 def slower_than_before(run: Run) -> Finding | None:
@@ -185,8 +205,8 @@ def slower_than_before(run: Run) -> Finding | None:
     state = f"has become {run.window.step_seconds / before.step_seconds:.1f} times slower"
     # Each line's seconds per step, now less then.
     growth = {line: share * run.window.step_seconds for line, share in _line_shares(run.window).items()}
-    for line, share in _line_shares(before).items():
-        growth[line] = growth.get(line, 0.0) - share * before.step_seconds
+    for known, share in _line_shares(before).items():
+        growth[known] = growth.get(known, 0.0) - share * before.step_seconds
     line = max(growth, key=growth.__getitem__, default=None)
     if line and not run.window.gpus and growth[line] >= 0.5 * (run.window.step_seconds - before.step_seconds):
         advice = "Look at this line for something that grows with each step, such as a list, a graph or the inputs."
@@ -224,9 +244,17 @@ def gpu_underused(run: Run) -> Finding | None:
 
 
 RULES: tuple[Callable[[Run], Finding | None], ...] = (
-    garbage_collection, recompilation, swapping, cpu_contention, slow_logging, slow_checkpoints, input_bound, pauses,
-    slower_than_before, gpu_underused,
-)  # fmt: skip
+    garbage_collection,
+    recompilation,
+    swapping,
+    cpu_contention,
+    slow_logging,
+    slow_checkpoints,
+    input_bound,
+    pauses,
+    slower_than_before,
+    gpu_underused,
+)
 
 
 def judge_pace(

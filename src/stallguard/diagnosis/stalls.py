@@ -72,7 +72,7 @@ class StallTracker:
 
     @property
     def capture(self) -> Capture | None:
-        return self._current.scene and self._current.scene.capture
+        return self._current.scene.capture if self._current.scene else None
 
     @property
     def last_stack(self) -> Stack:
@@ -116,9 +116,14 @@ class StallTracker:
         current, facts = self._current, self._facts
         earlier = current.scene
         scene = Scene(
-            capture, earlier and earlier.capture, taken_at - current.looked_at, self._beat.position.phase,
-            exiting=facts.exiting and not self._beat.position.in_fit, world_size=facts.identity.world_size, gpu=gpu,
-        )  # fmt: skip
+            capture,
+            earlier.capture if earlier else None,
+            taken_at - current.looked_at,
+            self._beat.position.phase,
+            exiting=facts.exiting and not self._beat.position.in_fit,
+            world_size=facts.identity.world_size,
+            gpu=gpu,
+        )
         finding = diagnose(scene)
         resumed = earlier and earlier.trail[0].process.state != "alive" == scene.trail[0].process.state
         current.excuse = life.excuse(scene)

@@ -171,9 +171,13 @@ def _working_child(actor: Actor, capture: Capture) -> Actor | None:
     spawned = [main_actor(each, f"a child process{pid_of(each)}") for each in children(capture, actor.process)]
     return _first(
         sorted(spawned, key=lambda child: bool(child.doing & {Mark.COLLECTIVE, Mark.MAY_WAIT_FOR_PEERS})),
-        lambda child: bool(child.line) and Mark.WORKER not in child.marks and not child.process.guarded
-        and (Mark.PROCESS_ROOT in child.marks or capture.training_thread is None),
-    )  # fmt: skip
+        lambda child: (
+            bool(child.line)
+            and Mark.WORKER not in child.marks
+            and not child.process.guarded
+            and (Mark.PROCESS_ROOT in child.marks or capture.training_thread is None)
+        ),
+    )
 
 
 def _first(actors: Iterable[Actor], wanted: Callable[[Actor], bool]) -> Actor | None:

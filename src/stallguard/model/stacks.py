@@ -26,6 +26,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     kind: WaitKind
     descriptor: int | None = None
     target: str = ""  # a path, "pipe:[inode]", or a peer's address
+    bytes_moved: int = 0  # over that connection
 
 
 class Thread(Struct, frozen=True, omit_defaults=True):

@@ -8,9 +8,21 @@ from stallguard.model.status import RankStatus
 
 FORMAT = 1
 _INCIDENT_FIELDS = (
-    "number", "kind", "cause", "phase", "ranks", "location", "summary", "evidence", "advice", "recovered", "open",
-    "step", "started_at", "seconds",
-)  # fmt: skip
+    "number",
+    "kind",
+    "cause",
+    "phase",
+    "ranks",
+    "location",
+    "summary",
+    "evidence",
+    "advice",
+    "recovered",
+    "open",
+    "step",
+    "started_at",
+    "seconds",
+)
 
 
 def incident_data(incident: Incident) -> dict[str, object]:

@@ -6,10 +6,18 @@ from stallguard.model.status import RankStatus
 from stallguard.model.text import duration, plain, shorten, size
 
 ACTIVITY_NAMES: dict[Activity, str] = {
-    "startup": "start-up", "data": "data wait", "compute": "compute", "compile": "compiling", "peers": "waiting for peers",
-    "validation": "validation", "epoch_end": "epoch end", "checkpoint": "checkpoint", "logging": "logging",
-    "stalled": "stalled", "idle": "outside a fit",
-}  # fmt: skip
+    "startup": "start-up",
+    "data": "data wait",
+    "compute": "compute",
+    "compile": "compiling",
+    "peers": "waiting for peers",
+    "validation": "validation",
+    "epoch_end": "epoch end",
+    "checkpoint": "checkpoint",
+    "logging": "logging",
+    "stalled": "stalled",
+    "idle": "outside a fit",
+}
 RANK_COLUMNS = ("Rank", "Host", "Phase", "Step", "Pace", "Data wait", "GPU", "Backlog", "State")
 
 
@@ -27,7 +35,7 @@ def rank_row(status: RankStatus, job: Job) -> tuple[str, ...]:
     sample, stall = status.sample, status.stall
     gpu = sample and sample.gpu
     if status.ending or job.outcome != "running":
-        state = status.ending.outcome if status.ending else job.outcome
+        state: str = status.ending.outcome if status.ending else job.outcome
     elif stall and (stall.counts or stall.excuse):
         what = (
             "paused" if stall.excuse else "waits for peers" if stall.finding.collective else stall.finding.cause.value

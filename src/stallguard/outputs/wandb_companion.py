@@ -33,9 +33,14 @@ def main() -> None:
     quiet = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True, console="off", init_timeout=20)
     with tempfile.TemporaryDirectory(prefix="stallguard-") as folder:
         companion = wandb.init(
-            entity=run.entity or None, project=run.project or None, name=f"stallguard-{run.name or run.id}"[:100],
-            job_type="stallguard", dir=folder, settings=quiet, save_code=False,
-        )  # fmt: skip
+            entity=run.entity or None,
+            project=run.project or None,
+            name=f"stallguard-{run.name or run.id}"[:100],
+            job_type="stallguard",
+            dir=folder,
+            settings=quiet,
+            save_code=False,
+        )
         companion.alert(page.title[:64], as_plain_text(f"About run {run.name} ({run.id}):\n{page.text}"), level="ERROR")
         for incident in page.incidents:
             companion.summary.update({**summary_of(incident), PREFIX + "run": run.id})

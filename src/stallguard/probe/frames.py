@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import io
 import linecache
 import os
 import re
@@ -52,7 +53,7 @@ def stack_of(frame: FrameType | None) -> Stack:
 
 def all_threads(own_folders: tuple[str, ...]) -> tuple[Thread, ...]:
     known = {thread.ident: thread for thread in threading.enumerate()}
-    handled = getattr(sys, "_current_exceptions", dict)()
+    handled: dict[int, object] = getattr(sys, "_current_exceptions", dict)()
     threads = []
     for ident, frame in current_frames().items():
         thread = known.get(ident)
@@ -140,7 +141,7 @@ def _lock_in_polling_loop(frame: FrameType) -> str:
         *(("", each) for each in code.co_consts),
     ]
     for name, value in candidates:
-        path = value.name if hasattr(value, "fileno") and type(value).__module__ == "_io" else value
+        path = getattr(value, "name", None) if isinstance(value, io.IOBase) else value
         if (
             isinstance(path, str | PurePath)
             and _LOCK_NAME.search(f"{name} {os.path.basename(path)}")

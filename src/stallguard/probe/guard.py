@@ -57,9 +57,14 @@ class BaseGuard:
         verbose: bool | None = None,
     ) -> None:
         self._options: Options = resolve_options(
-            os.environ, timeout=timeout, alert_after=alert_after, abort_after=abort_after, directory=directory,
-            notify=notify, verbose=verbose,
-        )  # fmt: skip
+            os.environ,
+            timeout=timeout,
+            alert_after=alert_after,
+            abort_after=abort_after,
+            directory=directory,
+            notify=notify,
+            verbose=verbose,
+        )
         self._maker = os.getpid()
         super().__init__()
         # A spawned DataLoader worker imports the script again, and may make a guard that it never uses.

@@ -21,6 +21,7 @@ class WatchdogLink:
     def __init__(self, heartbeat: int) -> None:
         self._heartbeat = heartbeat
         self._restarts = 0
+        self._silent_seconds = self._checked_at = 0.0
         self._pidfd: int | None = None
         self._prctl = getattr(ctypes.CDLL(None), "prctl", None)
         self.pid: int | None = None

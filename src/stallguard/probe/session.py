@@ -79,12 +79,16 @@ class Session:
         self._wandb = RunFinder(self._wandb_series.take)
         notebook = "ipykernel" in sys.modules and hasattr(sys.stderr, "parent_header")
         self.facts = Facts(
-            options, lone_identity(), os.getpid(),
+            options,
+            lone_identity(),
+            os.getpid(),
             command=shorten(plain(redact(shlex.join(getattr(sys, "orig_argv", sys.argv)), options.notify)), 500),
-            cwd=plain(os.getcwd()), announce=announce, notebook=notebook,
+            cwd=plain(os.getcwd()),
+            announce=announce,
+            notebook=notebook,
             interactive=notebook or hasattr(sys, "ps1") or bool(sys.flags.interactive),
             hosted=notebook or "RAY_JOB_ID" in os.environ,
-        )  # fmt: skip
+        )
         self._heartbeat_file = heartbeat.memory_file(heartbeat.HEARTBEAT_NAME)
         self._stacks_file = _stacks_file()
         self.progress = Progress(self._heartbeat_file, contexts.SCRIPT if script else contexts.STARTUP)

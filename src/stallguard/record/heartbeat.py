@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 import zlib
+from collections.abc import Sequence
 from time import monotonic
 
 import msgspec
@@ -94,7 +95,7 @@ class HeartbeatReader:
         # A process that is stopped in mid-write never finishes it, so the tries are bounded.
         for _ in range(100):
             count = self._cells[COUNT]
-            cells: list[float] = self._cells.tolist()
+            cells: Sequence[float] = self._cells.tolist()
             if not (cells[WRITING] or self._cells[WRITING]) and count == self._cells[COUNT]:
                 break
         context = int(cells[CONTEXT])
@@ -104,17 +105,31 @@ class HeartbeatReader:
             **dict(enumerate(self.facts().custom_phases, contexts.FIRST_CUSTOM)),
         }
         position = Position(
-            phases.get(context, "step"), int(cells[STEP]), int(cells[EPOCH]), int(cells[FIT]),
-            in_fit=context not in contexts.OUTSIDE_FIT, between_batches=context in (contexts.FETCH, contexts.EVAL_FETCH),
-            training=_loop(cells[TRAINING:]), evaluation=_loop(cells[EVALUATION:]),
-        )  # fmt: skip
+            phases.get(context, "step"),
+            int(cells[STEP]),
+            int(cells[EPOCH]),
+            int(cells[FIT]),
+            in_fit=context not in contexts.OUTSIDE_FIT,
+            between_batches=context in (contexts.FETCH, contexts.EVAL_FETCH),
+            training=_loop(cells[TRAINING:]),
+            evaluation=_loop(cells[EVALUATION:]),
+        )
         return Beat(
-            int(cells[COUNT]), context, cells[SINCE], position, phases, tuple(cells[SECONDS:VISITS]),
-            tuple(map(int, cells[VISITS:])), int(cells[STEPS]), int(cells[MODEL]), int(cells[THREAD]),
-            bool(cells[CONCURRENT]), bool(cells[INFINITE]),
-        )  # fmt: skip
+            int(cells[COUNT]),
+            context,
+            cells[SINCE],
+            position,
+            phases,
+            tuple(cells[SECONDS:VISITS]),
+            tuple(map(int, cells[VISITS:])),
+            int(cells[STEPS]),
+            int(cells[MODEL]),
+            int(cells[THREAD]),
+            bool(cells[CONCURRENT]),
+            bool(cells[INFINITE]),
+        )
 
 
-def _loop(cells: list[float]) -> Loop:
+def _loop(cells: Sequence[float]) -> Loop:
     length = int(cells[LENGTH]) or None
     return Loop(bool(cells[ACTIVE]), int(cells[BATCH]), length, int(cells[ENDED]), int(cells[LAST_BATCHES]))

@@ -93,11 +93,19 @@ def read_job(folders: Sequence[Path], is_alive: IsAlive, *, details: bool = Fals
     shown = list(dict.fromkeys([min(homes), *(rank for each in incidents for rank in each.ranks[:1] if rank in homes)]))
     everyone = tuple(sorted([*live, *silent], key=lambda status: status.rank))
     return Job(
-        job_name(nodes[0].folder.name), started.attempt, tuple(str(node.folder) for node in nodes), started.command,
-        started.time, job.world_size, outcome, everyone, tuple(incidents), account(everyone),
+        job_name(nodes[0].folder.name),
+        started.attempt,
+        tuple(str(node.folder) for node in nodes),
+        started.command,
+        started.time,
+        job.world_size,
+        outcome,
+        everyone,
+        tuple(incidents),
+        account(everyone),
         timelines={rank: _timeline(homes[rank], rank) for rank in shown[:_MOST_TIMELINES] if details},
         stacks={incident.number: _stacks(nodes, sources) for incident, sources in merged if details},
-    )  # fmt: skip
+    )
 
 
 def _started(folder: Path) -> files.Started | None:
@@ -153,10 +161,15 @@ def _status_from_journal(events: list[files.Event], timeline: Sequence[Sample]) 
         return None
     sample = timeline[-1] if timeline else None
     return RankStatus(
-        started.identity, started.format, host=started.host, process=started.process, watchdog=started.watchdog,
-        position=_position(Position(), sample), sample=sample,
+        started.identity,
+        started.format,
+        host=started.host,
+        process=started.process,
+        watchdog=started.watchdog,
+        position=_position(Position(), sample),
+        sample=sample,
         ending=next((event.ending for event in events if isinstance(event, files.Ended)), None),
-    )  # fmt: skip
+    )
 
 
 def _position(position: Position, sample: Sample | None) -> Position:

@@ -82,9 +82,10 @@ class GpuSensor:
                 return device
         used = [
             (each.usedGpuMemory or 0, board)
-            for board in self._boards() for each in self._ask("GetComputeRunningProcesses", board) or ()
+            for board in self._boards()
+            for each in self._ask("GetComputeRunningProcesses", board) or ()
             if each.pid == self._pid
-        ]  # fmt: skip
+        ]
         board = max(used, key=lambda pair: pair[0])[1] if used else None
         return self._ask("GetHandleByUUID", slices[0]) if slices and board is not None else board
 

@@ -28,12 +28,14 @@ _TRACEBACK_FRAME = re.compile(
 )
 _SPY_PLACE = re.compile(r" \((?P<file>(?:[^()]|\([^()]{0,40}\)){1,500}?):(?P<line>\d{1,9})\)[\s`*\"|,;]{0,20}$")
 _NOTEBOOK_FRAME = re.compile(
-    r"(?:File (?P<file>\S[^\"]{0,500}?):(?P<line>\d{1,9})|(?P<cell>Cell In ?\[\d{1,9}\]), line (?P<at>\d{1,9}))(?:, in (?P<function>[\w.<>]{1,200})|\s*$)"
+    r"(?:File (?P<file>\S[^\"]{0,500}?):(?P<line>\d{1,9})|(?P<cell>Cell In ?\[\d{1,9}\]), line (?P<at>\d{1,9}))"
+    r"(?:, in (?P<function>[\w.<>]{1,200})|\s*$)"
 )
 _PROCESS = re.compile(r"(?<!Parent )\bProcess (\d{1,9}): +(\S.*)")
 _PARENT = re.compile(r"\bParent Process (\d{1,9}):")
 _SPY_THREAD = re.compile(
-    r'\bThread (\d{1,20}|0x[\dA-Fa-f]{1,16})(?: +\((idle|active|gil)[\w+]{0,8}\))?(?:: +"+(.{0,200}?)"+)?[\s`*"|,;]{0,20}$'
+    r"\bThread (\d{1,20}|0x[\dA-Fa-f]{1,16})(?: +\((idle|active|gil)[\w+]{0,8}\))?"
+    r'(?:: +"+(.{0,200}?)"+)?[\s`*"|,;]{0,20}$'
 )
 _FAULTHANDLER_THREAD = re.compile(
     r"\b(?:[Tt]hread (0x[\da-f]{1,16})(?: \[(.{0,200}?)\])?|Stack) \(most recent call first\)"
@@ -43,7 +45,8 @@ _CHILD_TRACEBACK = re.compile(r"\b(?:Process \w{0,40}Process[\w:-]{0,20}:|Except
 _RANK = re.compile(r"\[(?:rank ?|default|1,)(\d{1,6})\]|^\[?(\d{1,6})\]?(?:<std\w+>)?: |\brank[=:] ?(\d{1,6})\b", re.I)
 _PID = re.compile(r"\bpid=(\d{1,9})")
 _SOURCE_PREFIX = re.compile(
-    r"^(?:[>|\s]|\[[^\]]{1,60}\]:?|\([^)]{1,80}pid=[^)]{1,60}\)|<std\w+>:|\d{1,6}: |\d{4}-\d\d-\d\d[T ][\d:.,]{5,20}Z?|-+> ?\d+ ){0,200}"
+    r"^(?:[>|\s]|\[[^\]]{1,60}\]:?|\([^)]{1,80}pid=[^)]{1,60}\)|<std\w+>:|\d{1,6}: "
+    r"|\d{4}-\d\d-\d\d[T ][\d:.,]{5,20}Z?|-+> ?\d+ ){0,200}"
 )
 
 
@@ -155,9 +158,7 @@ class _LineReader:
                 process.threads.append(_Thread(name="" if process.chained else "MainThread", innermost_first=False))
         elif "the above exception" in line:
             self._process(line).chained = True
-        elif ".py" in line or "<" in line:
-            self._spy_frame(line) or self._code(line)
-        elif self._last:
+        elif not (" (" in line and self._spy_frame(line)) and self._last:
             self._code(line)
 
     def _heading(self, line: str) -> bool:
@@ -166,11 +167,8 @@ class _LineReader:
         elif found := _FAULTHANDLER_THREAD.search(line):
             thread = _Thread(int(found[1] or "0", 16), found[2] or "")
         elif found := _SPY_THREAD.search(line):
-            thread = _Thread(
-                int(found[1], 0) if found[1][1:2] == "x" else int(found[1]),
-                found[3] or "",
-                found[2] and found[2] != "idle",
-            )  # type: ignore[arg-type]
+            number = int(found[1], 16 if found[1].startswith("0x") else 10)
+            thread = _Thread(number, found[3] or "", found[2] != "idle" if found[2] else None)
         elif (found := _CHILD_TRACEBACK.search(line)) and found[1]:
             thread = _Thread(name=found[1], innermost_first=False)
         else:

@@ -62,8 +62,11 @@ def spy_on(pid: int) -> tuple[Thread, ...]:
         try:
             done = subprocess.run(
                 [program, "dump", "--nonblocking", "--json", "--pid", str(pid)],
-                stdin=subprocess.DEVNULL, capture_output=True, timeout=3, check=False,
-            )  # fmt: skip
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=3,
+                check=False,
+            )
             if done.returncode == 0:
                 return tuple(each.as_thread() for each in msgspec.json.decode(done.stdout, type=list[SpyThread]))
         except (OSError, subprocess.TimeoutExpired):

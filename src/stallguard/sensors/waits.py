@@ -25,10 +25,18 @@ _SELECT = {"x86_64": (23, 270), "aarch64": (72,)}.get(platform.machine(), ())
 _KINDS = {number: kind for kind, machines in _CALLS.items() for number in machines.get(platform.machine(), ())}
 # Where ptrace is refused, the name of the kernel function is still there.
 _WAIT_CHANNELS: tuple[tuple[str, WaitKind], ...] = (
-    ("pipe_write", "write"), ("pipe_read", "read"), ("wait_for_partner", "open"), ("fifo_open", "open"),
-    ("lock_inode_wait", "file_lock"), ("futex", "futex"), ("nanosleep", "sleep"), ("do_wait", "child"),
-    ("sk_wait", "socket"), ("inet_wait", "socket"), ("poll", "poll"),
-)  # fmt: skip
+    ("pipe_write", "write"),
+    ("pipe_read", "read"),
+    ("wait_for_partner", "open"),
+    ("fifo_open", "open"),
+    ("lock_inode_wait", "file_lock"),
+    ("futex", "futex"),
+    ("nanosleep", "sleep"),
+    ("do_wait", "child"),
+    ("sk_wait", "socket"),
+    ("inet_wait", "socket"),
+    ("poll", "poll"),
+)
 
 
 def thread_wait(
@@ -48,11 +56,11 @@ def thread_wait(
     if kind == "poll" and second == 1 and (polled := procfs.memory_at(pid, first, 4)):
         descriptor = int.from_bytes(polled, "little")
         connection = connections.get(descriptors.get(descriptor, ""))
-        return Wait("socket", descriptor, connection.peer) if connection else Wait(kind)
+        return Wait("socket", descriptor, *connection) if connection else Wait(kind)
     if kind in ("read", "write", "socket", "file_lock"):
         target = descriptors.get(first, "")
         if connection := connections.get(target):
-            return Wait("socket", first, connection.peer)
+            return Wait("socket", first, *connection)
         if kind == "socket" and first in (1, 2):
             kind = "write"  # output to a log collector
         return Wait(kind, first, "" if kind == "socket" else target)

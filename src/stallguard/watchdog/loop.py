@@ -58,9 +58,11 @@ class Watchdog:
 
     def _tick(self) -> None:
         for part, work in (
-            ("a sensor", self._observer.sense), ("a rule", self._observer.judge), ("the verdict", self._conclude),
+            ("a sensor", self._observer.sense),
+            ("a rule", self._observer.judge),
+            ("the verdict", self._conclude),
             ("the link to the probe", self._pulse),
-        ):  # fmt: skip
+        ):
             self._guarded(part, work)
 
     def _guarded(self, part: str, work: Callable[[], object]) -> None:
@@ -83,7 +85,9 @@ class Watchdog:
             self._join()
         self._follow_tracker()
         tracker, membership = self._tracker, self._membership
-        status = self._observer.status(tracker and tracker.backlog(), tracker.upload_seconds if tracker else 0.0)
+        status = self._observer.status(
+            tracker.backlog() if tracker else None, tracker.upload_seconds if tracker else 0.0
+        )
         # The last stall stays in an ended rank's status, for `report` to merge with other nodes'.
         status = replace(status, ending=self._ending)
         starting = status.position.in_fit and status.position.fit == 1 and now - membership.joined_at < 20
@@ -114,7 +118,7 @@ class Watchdog:
             self._courier.take_as_delivered(inherited.incidents, facts.options.alert_after)
         peers = membership.peers
         leader, job = peers.leader(), peers.evidence(status)
-        if order := next((each.abort for each in peers.statuses() if each.abort == "killing" or each is leader), ""):
+        if order := next((each.abort for each in peers.statuses() if each.abort == "killing" or each is leader), None):
             self._abort.order(order, now)
         if leader:
             ledger.adopt(leader.incidents, now)

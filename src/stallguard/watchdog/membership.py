@@ -9,10 +9,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stallguard import __version__
 from stallguard.model.beat import Facts
 from stallguard.model.stacks import Capture
 from stallguard.model.status import RankStatus
+from stallguard.model.version import VERSION
 from stallguard.record import files, messages
 from stallguard.record.statuses import decode_status, encode_status, read_status
 from stallguard.record.writer import RankWriter, attempt_of, job_name
@@ -108,7 +108,7 @@ class Membership:
         if keep:
             self.publish(status, None, time.monotonic(), force=True)
         else:
-            self._disk.submit(lambda: self.writer and self.writer.discard())
+            self._disk.submit(lambda: self.writer.discard() if self.writer else None)
 
     def _period(self, seconds: float) -> float:
         """A large job is gentler with its file system."""
@@ -124,10 +124,17 @@ class Membership:
         writer = self.writer = self.writer or RankWriter.claim(Path(self.directory), self.identity)
         writer.start(
             files.Started(
-                files.FORMAT, __version__, self.identity, attempt_of(writer.job.name), time.time(), status.host,
-                facts.command, status.process, status.watchdog,
+                files.FORMAT,
+                VERSION,
+                self.identity,
+                attempt_of(writer.job.name),
+                time.time(),
+                status.host,
+                facts.command,
+                status.process,
+                status.watchdog,
             )
-        )  # fmt: skip
+        )
         return writer
 
     def _read_peers(self, wanted: list[int]) -> None:
@@ -146,9 +153,14 @@ class Membership:
 def _news(status: RankStatus) -> object:
     stall = status.stall
     return (
-        stall and (stall.id, stall.overdue, stall.excuse, bool(stall.life), stall.finding.cause, stall.finding.collective),
+        stall
+        and (stall.id, stall.overdue, stall.excuse, bool(stall.life), stall.finding.cause, stall.finding.collective),
         [(each.number, each.open, each.cause) for each in status.incidents],
         [(each.topic, each.cause) for each in (*status.slowdowns, *status.backlogs)],
-        status.failure, status.leaving, status.ending, status.abort, status.tracker_rank,
+        status.failure,
+        status.leaving,
+        status.ending,
+        status.abort,
+        status.tracker_rank,
         status.position.step > 0 or status.position.training.length is not None or status.position.fit > 1,
-    )  # fmt: skip
+    )

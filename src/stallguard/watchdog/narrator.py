@@ -40,7 +40,8 @@ class Narrator:
         self._spoke_at = now
         if stall := status.stall:
             at = f", at {place_of(stall.finding.location)}" if stall.finding.location else ""
-            return f"{who}{stage}: for {duration(stall.seconds)} it {stall.finding.predicate}{at}{stall.life and '; ' + stall.life}."
+            life = f"; {stall.life}" if stall.life else ""
+            return f"{who}{stage}: for {duration(stall.seconds)} it {stall.finding.predicate}{at}{life}."
         return f"{who}{stage}, for {duration(now - self._began)}{_whereabouts(stack)}."
 
 

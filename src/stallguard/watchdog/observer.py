@@ -36,9 +36,12 @@ class Observer:
         self._now = time.monotonic()
         self.facts, self.beat = trainer.heartbeat.facts(), trainer.heartbeat.read()
         self._blank = RankStatus(
-            self.facts.identity, FORMAT, host=socket.gethostname(), process=procfs.process_id(self.facts.pid),
+            self.facts.identity,
+            FORMAT,
+            host=socket.gethostname(),
+            process=procfs.process_id(self.facts.pid),
             watchdog=procfs.process_id(own_pid),
-        )  # fmt: skip
+        )
         self.stalls = StallTracker(self.beat, self.facts, self._now)
         self._meter, self._trends = Meter(), Trends()
         self._looks = Looks(trainer, on_error)
@@ -106,14 +109,21 @@ class Observer:
         if recent and not recent.steps:
             recent = steady
         sample = Sample(
-            time.time(), position.step, position.epoch, position.phase,
+            time.time(),
+            position.step,
+            position.epoch,
+            position.phase,
             step_seconds=round(recent.step_seconds, 6) if recent and recent.steps and position.in_fit else None,
             data_share=round(steady.spent("data") / steady.seconds, 3) if steady and position.in_fit else None,
             stalled_seconds=round(stall.seconds, 1) if stall and stall.counts and not stall.excuse else 0.0,
-            backlog=self._deepest_queue, backlog_seconds=round(upload_seconds, 1),
-            memory=self._host.latest.memory if self._host.latest else 0, gpu=self.gpu,
-            budget={activity: round(seconds, 2) for activity, seconds in self._meter.budget.items() if seconds >= 0.005},
-        )  # fmt: skip
+            backlog=self._deepest_queue,
+            backlog_seconds=round(upload_seconds, 1),
+            memory=self._host.latest.memory if self._host.latest else 0,
+            gpu=self.gpu,
+            budget={
+                activity: round(seconds, 2) for activity, seconds in self._meter.budget.items() if seconds >= 0.005
+            },
+        )
         return replace(
             self._blank,
             identity=facts.identity,
@@ -131,14 +141,19 @@ class Observer:
         )
 
     def ending(self, *, aborted: bool) -> Ending:
-        trainer, host = self._trainer, self._host.latest
-        before, after = host and host.oom_kills, self._host_sensor.oom_kills()
+        trainer, host = self._trainer, self._host.latest or HostReading()
+        before, after = host.oom_kills, self._host_sensor.oom_kills()
         oom = None if before is None or after is None else after > before and trainer.signal_name in ("", "SIGKILL")
         line = self._with_code(Location.of(user_frame(self.stalls.last_stack)))
         return Ending(
             "aborted" if aborted else "killed" if oom and not self.facts.leaving else self._outcome(),
-            trainer.ended_at or 0.0, trainer.signal_name, trainer.exit_status, oom, host and host.memory_left, line,
-        )  # fmt: skip
+            trainer.ended_at or 0.0,
+            trainer.signal_name,
+            trainer.exit_status,
+            oom,
+            host.memory_left,
+            line,
+        )
 
     def _outcome(self) -> Outcome:
         facts, status = self.facts, self._trainer.exit_status
@@ -177,7 +192,7 @@ class Observer:
         if not self._gpu_tried:
             self._gpu_tried = True
             self._gpu_sensor = GpuSensor.open(self.facts.pid)
-        return self._gpu_sensor and self._gpu_sensor.read(self.facts.gpu_uuid)
+        return self._gpu_sensor.read(self.facts.gpu_uuid) if self._gpu_sensor else None
 
     def _with_code(self, location: Location | None) -> Location | None:
         """Samples carry no source. It is read aside, with a moment's wait, since the disk may hang."""

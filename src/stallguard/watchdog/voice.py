@@ -42,7 +42,10 @@ class Voice:
         facts = self._trainer.heartbeat.facts()
         if part == "disk" and isinstance(error, OSError):
             if facts.identity.rank == 0 or (facts.identity.world_size > 1 and os.environ.get("LOCAL_RANK", "0") == "0"):
-                message = f"cannot write to {facts.options.directory} ({error.strerror}). Training is still watched, with no record."
+                message = (
+                    f"cannot write to {facts.options.directory} ({error.strerror}). Training is still "
+                    "watched, with no record."
+                )
                 self.warn_once(part, message)
         elif os.environ.get("STALLGUARD_STRICT"):
             self.say(f"StallGuard: internal error in {part}\n{''.join(traceback.format_exception(error))}")

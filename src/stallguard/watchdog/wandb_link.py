@@ -71,7 +71,7 @@ class WandbLink:
             core.uploads()  # a stopped core still takes bytes, so first see that it answers
             core.alert(title, wandb_run.as_plain_text(text), serious=serious)
 
-        self.worker.submit(lambda: self._with_core(send) or self._page_companion(title, text))
+        self.worker.submit(lambda: None if self._with_core(send) else self._page_companion(title, text))
 
     def fail_run(self) -> threading.Event:
         return self.worker.submit(lambda: self._with_core(lambda core: core.fail_run(_FAIL_SECONDS)))
@@ -121,8 +121,12 @@ class WandbLink:
         page = msgspec.json.encode(Page(self.run, title, text, tuple(incidents[-1:]), stacks))
         try:
             subprocess.run(
-                python_command("stallguard.outputs.wandb_companion"), input=page, timeout=_COMPANION_SECONDS,
-                stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True,
-            )  # fmt: skip
+                python_command("stallguard.outputs.wandb_companion"),
+                input=page,
+                timeout=_COMPANION_SECONDS,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                check=True,
+            )
         except subprocess.SubprocessError:
             self._voice.warn_once("wandb", "the alert could not be sent to W&B.")

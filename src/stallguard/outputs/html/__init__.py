@@ -17,9 +17,13 @@ _MOST_RANKS = 2048
 
 def render_report(job: Job) -> str:
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("stallguard.outputs.html", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined, finalize=lambda value: plain(value) if type(value) is str else value,
-    )  # fmt: skip
+        loader=jinja2.PackageLoader("stallguard.outputs.html", ""),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: plain(value) if type(value) is str else value,
+    )
     pages.filters.update(
         duration=duration, listed=listed, where=where, rank_names=rank_names, flame=flame_graph, stamp=_stamp
     )

@@ -63,17 +63,21 @@ def charts_of(samples: Sequence[Sample], incidents: Sequence[Incident]) -> list[
         columns.setdefault(int(x(sample.time) * _COLUMNS / 100), []).append(sample)
     cells = [columns[index] for index in sorted(columns)]
     marks = [
-        Band(min(x(each.started_at), 99.5), max(x(each.started_at + each.seconds) - x(each.started_at), 0.5), each.kind,
-             f"Incident {each.number}: {each.cause.value}")
+        Band(
+            min(x(each.started_at), 99.5),
+            max(x(each.started_at + each.seconds) - x(each.started_at), 0.5),
+            each.kind,
+            f"Incident {each.number}: {each.cause.value}",
+        )
         for each in incidents[-200:]
-    ]  # fmt: skip
+    ]
     phases = []
     for phase, run in groupby(range(len(cells)), key=lambda index: cells[index][0].phase):
         indices = list(run)
         left, right = x(cells[indices[0]][0].time), x(cells[min(indices[-1] + 1, len(cells) - 1)][0].time)
         if phase in _BANDED_PHASES:
             phases.append(Band(left, round(right - left, 2), "phase", phase))
-    charts = []
+    charts: list[Chart] = []
     for title, value_of, wording in _MEASURES:
         # The highest of a column, so that a spike survives a week's thinning.
         highest = [

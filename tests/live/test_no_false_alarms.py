@@ -1,0 +1,168 @@
+"""Healthy runs that stand still for far longer than their deadline. None may be reported, let alone aborted."""
+
+import os
+import pty
+import signal
+import textwrap
+import time
+
+import pytest
+
+from support.jobs import environment
+
+PREAMBLE = """
+import os, socket, subprocess, sys, threading, time
+import stallguard
+from support.loops import silent_server, warm_up
+def slowly(seconds=12):
+    for _ in range(seconds * 10):
+        time.sleep(0.1)
+        yield bytes(50_000)
+with stallguard.watch() as guard:
+    warm_up(guard)
+"""
+HEALTHY = {
+    "refills_a_shuffle_buffer_from_disk": """
+        for _ in slowly():
+            open(sys.executable, "rb").read(50_000)
+    """,
+    "streams_from_a_socket_into_memory": """
+        server = silent_server()
+        feeder = ("import socket,time\\ns=socket.create_connection(%r)\\nfor _ in range(120): time.sleep(.1); "
+"s.sendall(bytes(9000))")
+        subprocess.Popen([sys.executable, "-c", feeder % (server.getsockname(),)])
+        connection = server.accept()[0]
+        while connection.recv(65536):
+            pass
+    """,
+    "waits_for_a_child_that_writes_an_archive": """
+        subprocess.run("for i in $(seq 60); do head -c 99999 /dev/zero; sleep 0.2; done > out.tar", shell=True)
+    """,
+    "waits_for_a_thread_that_saves": """
+        def save():
+            with open("big.ckpt", "wb") as file:
+                file.writelines(slowly())
+        saver = threading.Thread(target=save)
+        saver.start()
+        saver.join()
+    """,
+    "goes_through_one_slow_call_after_another": "time.sleep(3)\n" * 5,
+    "is_paused": """
+        with guard.paused():
+            guard.step()
+            time.sleep(12)
+    """,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_honest_work_is_left_alone(launch, name):
+    source = PREAMBLE + textwrap.indent(textwrap.dedent(HEALTHY[name]), "    ")
+    job = launch(source, timeout=7, abort_after=7)
+    job.ends_well()
+    assert len(job.said) == 1
+
+
+def test_idle_time_after_an_exception_is_no_freeze(launch):
+    source = """
+        import time, stallguard
+        try:
+            with stallguard.watch() as guard:
+                for batch in guard.iterate(range(9)):
+                    1 / (5 - batch)
+        except ZeroDivisionError:
+            time.sleep(12)
+    """
+    launch(source, timeout=4, abort_after=4).ends_well()
+
+
+def test_a_resumed_loop_that_skips_batches_has_not_learnt_its_step(launch):
+    source = """
+        import time, stallguard
+        def loader():
+            for number in range(300):
+                time.sleep(0.005)
+                yield number
+        with stallguard.watch() as guard:
+            for number in guard.iterate(loader()):
+                if number == 299:
+                    time.sleep(25)
+    """
+    launch(source, abort_after=20).ends_well()
+
+
+STEPS = """
+    import time, stallguard
+    from support.loops import batches
+    with stallguard.watch() as guard:
+        print("ready", flush=True)
+        for _ in guard.iterate(batches()):
+            time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize("watchdog_too", [False, True])
+def test_a_job_that_is_suspended_as_a_whole(launch, watchdog_too):
+    job = launch(STEPS, timeout=4, abort_after=4)
+    job.wait_for_output("watching")
+    watchdogs = job.watchdogs() if watchdog_too else []
+    for each in (signal.SIGSTOP, signal.SIGCONT):
+        os.killpg(job.process.pid, each)
+        for watchdog in watchdogs:
+            watchdog.send_signal(each)
+        time.sleep(12 if each == signal.SIGSTOP else 3)
+    job.release()
+    job.ends_well()
+
+
+def test_a_debugger_at_a_terminal(launch):
+    keyboard, terminal = pty.openpty()
+    job = launch(PREAMBLE + "    breakpoint()\n    guard.step()\n", timeout=4, abort_after=4, stdin=terminal)
+    job.wait_for_output("(Pdb)")
+    time.sleep(12)
+    os.write(keyboard, b"continue\n")
+    job.ends_well()
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_a_notebook_gets_the_verdict_in_its_cell_and_is_left_alone_when_idle(tmp_path):
+    from jupyter_client.manager import start_new_kernel
+
+    settings = environment(tmp_path, STALLGUARD_TIMEOUT=5, IPYTHONDIR=tmp_path, KERAS_BACKEND="torch")
+    manager, kernel = start_new_kernel(env=settings, cwd=tmp_path, startup_timeout=120)
+    shown = []
+
+    def cell(code, interrupt_on=None):
+        shown.clear()
+
+        def note(message):
+            shown.append(message["content"].get("text", ""))
+            if interrupt_on and interrupt_on in shown[-1]:
+                manager.interrupt_kernel()
+
+        return kernel.execute_interactive(code, output_hook=note, timeout=180)["content"]
+
+    try:
+        made = cell(
+            "import time, keras, numpy, stallguard\n"
+            "model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]); model.compile('sgd', 'mse')\n"
+            "guard = stallguard.StallGuardCallback()"
+        )
+        assert made["status"] == "ok"
+        interrupted = cell(
+            "def hang(batch, logs):\n"
+            "    time.sleep(9000 * (batch == 9))\n"
+            "hook = keras.callbacks.LambdaCallback(on_train_batch_begin=hang)\n"
+            "model.fit(numpy.ones((999, 2)), numpy.ones(999), verbose=0, callbacks=[guard, hook])",
+            interrupt_on="training is frozen",
+        )
+        assert interrupted["ename"] == "KeyboardInterrupt"
+        assert "time.sleep(9000 * (batch == 9))" in "".join(shown)
+        cell("stallguard.StallGuardCallback(abort_after=5)")
+        time.sleep(12)
+        cell("from stallguard.cli import main; main(['report'])")
+        assert "running, 1 incident" in "".join(shown)
+    finally:
+        kernel.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -1,0 +1,186 @@
+"""Real jobs of several ranks on one host."""
+
+import sys
+import textwrap
+
+from support.jobs import free_port, until, words
+
+PREAMBLE = """
+import os, time, torch, stallguard
+import torch.distributed as dist
+from support.loops import batches, held
+guard = stallguard.watch()
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+def step():
+    time.sleep(0.01)
+    model(torch.ones(4)).sum().backward()
+"""
+
+
+def script(body):
+    return PREAMBLE + "with guard:\n" + textwrap.indent(textwrap.dedent(body), "    ")
+
+
+def torchrun(ranks=2):
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+
+
+def test_a_barrier_on_one_rank_is_a_mismatch_and_the_abort_ends_all(launch):
+    body = """
+        for number in guard.iterate(range(999)):
+            step()
+            if number == 50 and rank == 2:
+                dist.barrier()  # culprit
+    """
+    job = launch(script(body), command=torchrun(3), abort_after=8)
+    assert job.finish() != 0
+    incident = job.verdict()
+    assert (incident.cause, incident.ranks, job.record().outcome) == ("collective_mismatch", (2,), "aborted")
+    assert "3 of 3 ranks reported" in words(incident)
+    assert job.output.count("training is frozen") == 1
+    assert len(job.record().incidents) == 1
+
+
+def test_the_guilty_call_may_have_returned(launch):
+    body = """
+        for number in guard.iterate(range(999)):
+            if number == 50 and rank == 1:
+                dist.barrier()  # culprit
+            dist.barrier()
+            step()
+    """
+    incident = launch(script(body), command=torchrun()).verdict()
+    assert (incident.cause, incident.ranks) == ("collective_mismatch", (1,))
+    assert "has returned" in words(incident)
+
+
+def test_uneven_loaders_are_warned_of_and_then_named(launch):
+    body = """
+        for _ in guard.iterate(range(400 if rank else 450)):
+            step()
+        dist.barrier()
+    """
+    job = launch(script(body), command=torchrun())
+    incident = job.verdict()
+    assert (incident.cause, incident.ranks) == ("uneven_data", (1,))
+    assert "Rank 1 has 400 batches. Rank 0 has 450 batches." in words(incident)
+    assert job.output.index("differ in length") < job.output.index("is frozen")
+
+
+def test_a_rank_that_raises_and_lingers(launch):
+    source = PREAMBLE + textwrap.dedent("""
+        try:
+            with guard:
+                for number in guard.iterate(range(999)):
+                    step()
+                    assert (number, rank) != (50, 1), "loss is NaN"  # culprit
+        except AssertionError:
+            time.sleep(900)
+    """)
+    incident = launch(source, command=torchrun()).verdict()
+    assert (incident.cause, incident.ranks) == ("rank_failed", (1,))
+    assert "loss is NaN" in incident.summary
+
+
+def test_a_rank_that_raises_and_takes_the_job_down(launch):
+    body = """
+        for number in guard.iterate(range(999)):
+            step()
+            assert (number, rank) != (50, 1), "loss is NaN"  # culprit
+    """
+    job = launch(script(body), command=torchrun())
+    job.finish()
+    incident = job.verdict("crash")
+    assert (incident.cause, incident.ranks, job.record().outcome) == ("rank_failed", (1,), "failed")
+
+
+def test_only_the_first_to_die_is_blamed(launch):
+    source = """
+        import os
+        from support import digits
+        class Model(digits.Classifier):
+            def on_train_batch_start(self, batch, batch_idx):
+                if batch_idx == 50 and self.global_rank == 1:
+                    os.kill(os.getpid(), 9)
+        digits.trainer(devices=2, strategy="ddp").fit(Model(), digits.loader())
+    """
+    job = launch(source)
+    job.finish()
+    incident = job.verdict("crash")
+    assert (incident.cause, incident.ranks, job.record().outcome) == ("process_died", (1,), "killed")
+    assert job.output.count("has crashed") == 1
+    assert len(list(job.directory.iterdir())) == 1
+
+
+def test_waiting_for_a_peers_honest_work_is_no_incident(launch):
+    body = """
+        for number in guard.iterate(range(100)):
+            step()
+            if number == 50 and rank == 0:
+                with open("samples.bin", "wb", buffering=0) as file:
+                    for _ in range(260):
+                        file.write(bytes(99_999)), time.sleep(0.1)
+    """
+    job = launch(script(body), command=torchrun(), abort_after=20)
+    job.ends_well()
+    assert len(job.said) == 1
+
+
+def test_a_job_whose_ranks_are_all_suspended(launch):
+    body = """
+        for number in guard.iterate(range(200)):
+            step()
+            if number == 50:
+                os.system(f"(sleep 25; kill -CONT {os.getpid()}) &")
+                os.kill(os.getpid(), 19)
+    """
+    launch(script(body), command=torchrun(), abort_after=6).ends_well()
+
+
+def test_another_rank_takes_over_when_the_leader_falls_silent(launch):
+    body = """
+        for _ in guard.iterate(range(10**6)):
+            step()
+            if rank == 0 and not held():
+                time.sleep(900)
+    """
+    job = launch(script(body), command=torchrun())
+    record = job.wait_for(
+        lambda: (each := job.record()) and sum(r.position.step > 0 for r in each.ranks) == 2 and each, "steps"
+    )
+    for process in job.processes():
+        if process.pid in (record.ranks[0].process.pid, record.ranks[0].watchdog.pid):
+            process.suspend()
+    incident = job.verdict()
+    assert (incident.cause, incident.ranks) == ("host_lost", (0,))
+
+
+def test_two_jobs_in_one_directory_never_mix(launch, tmp_path):
+    source = """
+        import stallguard
+        from support.loops import warm_up
+        with stallguard.watch() as guard:
+            warm_up(guard, 10**6)
+    """
+    shared = tmp_path / "shared"
+    for port in (1001, 1002):
+        for rank in (0, 1):
+            launch(source, env={"STALLGUARD_DIR": shared, "RANK": rank, "WORLD_SIZE": 2, "MASTER_PORT": port})
+    until(lambda: len(list(shared.glob("*/rank-*/status.json"))) == 4, "four ranks")
+    assert [len(list(job.iterdir())) for job in shared.iterdir()] == [2, 2]
+
+
+def test_fsdp(launch):
+    source = PREAMBLE + textwrap.dedent("""
+        from torch.distributed.fsdp import fully_shard
+        model = fully_shard(torch.nn.Linear(4, 2), mesh=dist.init_device_mesh("cpu", (2,)))
+        with guard:
+            for number in guard.iterate(range(999)):
+                time.sleep(9000 * ((number, rank) == (50, 1)))  # culprit
+                step()
+    """)
+    incident = launch(source, command=torchrun()).verdict()
+    assert (incident.cause, incident.ranks) == ("user_code", (1,))
+    assert "Rank 0 waits for rank 1" in words(incident)

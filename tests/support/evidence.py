@@ -1,0 +1,45 @@
+"""Short ways to write the evidence that the rules read."""
+
+from msgspec.structs import replace
+
+from stallguard.diagnosis.job import JobEvidence
+from stallguard.model.incident import Cause, Finding, Location
+from stallguard.model.readings import Sample
+from stallguard.model.stacks import Frame
+from stallguard.model.status import Identity, Loop, Position, ProcessId, RankStatus, Stall
+from stallguard.record import files
+from stallguard.record.writer import RankWriter
+
+LINE = Location("train.py", 15, "__getitem__", "recv()")
+WAITS = Finding(Cause.UNKNOWN, "waits", "Look.", collective="all_reduce", routine=True)
+ON_SOCKET = Finding(Cause.NETWORK, "waits for an answer from 127.0.0.1:9", "Check it.", ("It is silent.",), LINE)
+DEEP_STACK = tuple(Frame("/env/site-packages/lightning/pytorch/loops/fit_loop.py", line, "run") for line in range(30))
+
+
+def rank(number, finding=None, *, seconds=25.0, overdue=None, life="", collectives=(), world=2, **fields):
+    overdue = seconds >= 20 and not life if overdue is None else overdue
+    stall = finding and Stall(
+        1, seconds, 20, finding, 0.02, overdue, life=life, stack=DEEP_STACK, collectives=collectives
+    )
+    position = Position("step", 100, 0, 1, in_fit=True, training=Loop(active=True, batch=101))
+    status = RankStatus(Identity("job", number, world), files.FORMAT, host="node", position=position, stall=stall)
+    return replace(status, **fields)
+
+
+def job(*ranks, world=None, silent=()):
+    return JobEvidence(ranks, world or len(ranks) + len(silent), silent)
+
+
+def record(directory, statuses, samples=(), incidents=()):
+    """Write a job as its watchdogs would have. Returns its folder."""
+    for status in statuses:
+        writer = RankWriter.claim(directory, status.identity)
+        writer.start(
+            files.Started(files.FORMAT, "0", status.identity, 1, 1.7e9, "node", "train.py", ProcessId(), ProcessId())
+        )
+        writer.publish(replace(status, sample=status.sample or Sample(1.7e9, budget={"compute": 9.0})))
+        if status is statuses[0]:
+            files.append_lines(writer.folder / files.SAMPLES, samples)
+            for incident in incidents:
+                writer.note(files.IncidentNoted(1.7e9, incident))
+    return writer.job

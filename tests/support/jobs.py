@@ -1,0 +1,166 @@
+"""Real jobs in scratch folders, and waiting for what they come to."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+from stallguard.cli import CommandError
+from stallguard.cli.jobs import load_job
+
+ROOT = Path(__file__).resolve().parents[2]
+PATIENCE = 180  # bounds a wait on a crowded machine; no test measures speed
+
+
+def until(condition, what, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.3)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def environment(folder, **more):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("STALLGUARD_", "WANDB_"))}
+    return {
+        **inherited,
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": str(ROOT / "tests"),
+        "STALLGUARD_DIR": str(folder / "record"),
+        "STALLGUARD_STRICT": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "NO_GCE_CHECK": "true",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB__DISABLE_STATS": "true",
+        "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": "http://127.0.0.1:9",
+        **dict.fromkeys(["WANDB_DIR", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"], str(folder)),
+        **{name: str(value) for name, value in more.items()},
+    }
+
+
+def stallguard(*arguments, env=None, **options):
+    command = [sys.executable, "-m", "stallguard", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, env=env, check=False, **options)
+
+
+class Job:
+    """One script. A line of it that ends in `# culprit` is where its verdict must point."""
+
+    def __init__(self, folder, source, *, command=None, before=(), python=sys.executable, env=(), **popen):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.mark = folder, uuid.uuid4().hex
+        self.script = source if isinstance(source, Path) else folder / "train.py"
+        if not isinstance(source, Path):
+            self.script.write_text(textwrap.dedent(source))
+        self.env = environment(folder, TEST_JOB=self.mark, **dict(env))
+        self.directory = Path(self.env["STALLGUARD_DIR"])
+        with (folder / "output.txt").open("w") as output:
+            options = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output, "start_new_session": True, **popen}
+            words = [*before, *(command or [python]), str(self.script)]
+            self.process = subprocess.Popen(words, cwd=folder, env=self.env, **options)
+
+    @property
+    def output(self):
+        return (self.folder / "output.txt").read_text(errors="replace")
+
+    @property
+    def said(self):
+        return [line for line in self.output.splitlines() if line.startswith("StallGuard:")]
+
+    def record(self):
+        with contextlib.suppress(CommandError, OSError):
+            return load_job([self.directory], details=True)
+        return None
+
+    def incidents(self, *kinds):
+        record = self.record()
+        return [each for each in record.incidents if each.kind in kinds] if record else []
+
+    def wait_for(self, condition, what):
+        def met():
+            over = self.process.poll() is not None and not self.watchdogs()
+            result = condition()
+            assert result or not over, f"the job ended before {what}:\n{self.output[-3000:]}"
+            return result
+
+        return until(met, lambda: f"{what}:\n{self.output[-3000:]}")
+
+    def wait_for_output(self, text):
+        self.wait_for(lambda: text in self.output, repr(text))
+
+    def verdict(self, kind="freeze", cause=None):
+        """The one incident of that kind, checked against the culprit's line. A busy machine slows any run down."""
+
+        def found():
+            return [each for each in self.incidents(kind) if cause in (None, each.cause)]
+
+        (incident,) = self.wait_for(found, f"a {kind}")
+        lines = [n for n, line in enumerate(self.script.read_text().splitlines(), 1) if line.endswith("# culprit")]
+        if lines:
+            assert incident.location and incident.location.file.endswith(self.script.name), incident
+            assert incident.location.line in lines, incident
+        assert incident.summary and incident.evidence and incident.advice, incident
+        return incident
+
+    def finish(self):
+        """The exit status, once no process of the job is left."""
+        status = self.process.wait(PATIENCE)
+        until(lambda: not self.processes(), lambda: f"{[each.cmdline() for each in self.processes()]} to end", 60)
+        return status
+
+    def ends_well(self):
+        assert self.finish() == 0, self.output[-3000:]
+        assert self.incidents("freeze", "crash") == []
+        assert self.record().outcome == "finished"
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_JOB") == self.mark:
+                    found.append(process)
+        return found
+
+    def watchdogs(self):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if "stallguard.watchdog.main" in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+    def release(self):
+        """Let a script go on that loops while `held()`."""
+        (self.folder / "released").touch()
+
+    def kill(self):
+        for _ in range(2):
+            for process in self.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self.process.kill()
+        self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
+
+
+def words(incident):
+    return " ".join([incident.summary, *incident.evidence])

@@ -1,0 +1,77 @@
+import random
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+import stallguard
+from stallguard.model.options import resolve_options
+from stallguard.model.text import plain, rank_names, redact
+
+
+def test_an_argument_beats_the_environment():
+    environment = {"STALLGUARD_TIMEOUT": " 30\r", "STALLGUARD_ABORT_AFTER": "9", "STALLGUARD_VERBOSE": "Yes"}
+    options = resolve_options(environment, abort_after=timedelta(minutes=10), verbose=False, directory=Path("/logs"))
+    assert (options.timeout, options.alert_after, options.abort_after) == (30, 60, 600)
+    assert (options.verbose, options.directory) == (False, "/logs")
+
+
+@pytest.mark.parametrize("make", [stallguard.watch, stallguard.StallGuardCallback])
+@pytest.mark.parametrize(
+    ("name", "value", "form"),
+    [
+        *(("abort_after", value, "number of seconds above 0") for value in (0, -1, "10m", True, float("nan"), [])),
+        ("alert_after", -1, "from 0 up"),
+        ("directory", "s3://bucket/logs", "local or mounted folder"),
+        ("directory", 3, "local or mounted folder"),
+        ("verbose", "yes", "True or False"),
+        ("notify", ["slack.com/s3cr3t"], "URLs"),
+    ],
+)
+def test_a_bad_value_names_the_accepted_form(make, name, value, form):
+    with pytest.raises(ValueError, match=f"{name} must be .*{form}") as raised:
+        make(**{name: value})
+    assert "s3cr3t" not in str(raised.value)
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(ValueError, match="STALLGUARD_TIMEOUT must be a number of seconds"):
+        resolve_options({"STALLGUARD_TIMEOUT": "5min"})
+
+
+def test_urls_are_split_at_spaces_and_at_commas_before_a_scheme():
+    options = resolve_options({"STALLGUARD_NOTIFY": "ntfy://a, mailto://u@h?to=x,y,https://b\n"})
+    assert options.notify == ("ntfy://a", "mailto://u@h?to=x,y", "https://b")
+    assert "ntfy" not in repr(options)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'get("https://me:hunter2222@host/x")',
+        'get("https://host/x?signature=hunter2222")',
+        'wandb.login(key="hunter2222")',
+        'os.environ["HF_TOKEN"] = "hunter2222"',
+        "train.py --api-key hunter2222",
+        "curl -H 'Authorization: Bearer hunter2222'",
+    ],
+)
+def test_secrets_are_masked(line):
+    assert "hunter2222" not in redact(line)
+
+
+def test_ordinary_code_is_not_masked():
+    assert redact('rows.sort(key=len); batch["token"] = ids') == 'rows.sort(key=len); batch["token"] = ids'
+
+
+def test_text_cannot_steer_a_terminal():
+    assert plain("a\x1b[2J\r\n\u202eb") == "a [2J   b"
+
+
+def test_rank_names_list_every_rank():
+    generator = random.Random(0)
+    for _ in range(200):
+        ranks = set(generator.sample(range(40), generator.randint(1, 30)))
+        spans = rank_names(ranks, most=99).split(" ", 1)[1].replace(" and", ",").split(", ")
+        ends = [[int(end) for end in span.split("-")] for span in spans]
+        assert {each for span in ends for each in range(span[0], span[-1] + 1)} == ranks

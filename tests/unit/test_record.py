@@ -1,0 +1,136 @@
+import json
+import random
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from stallguard.diagnosis.freezes import judge_freeze
+from stallguard.model.readings import Sample
+from stallguard.model.status import Ending, Identity
+from stallguard.record import files, writer
+from stallguard.record.reader import find_job, read_job
+from stallguard.record.writer import RankWriter
+from support.evidence import ON_SOCKET, job, rank, record
+from support.jobs import stallguard
+
+FORMAT_1 = Path(__file__).parents[1] / "records/format-1"
+
+
+def dead(process):
+    return False
+
+
+def test_a_job_recorded_in_format_1_opens_whole():
+    read = read_job([find_job(FORMAT_1)], dead, details=True)
+    assert (read.outcome, read.world_size, len(read.ranks)) == ("aborted", 2, 2)
+    first, second = read.incidents
+    assert (first.cause, first.ranks, first.recovered) == ("user_code", (0,), True)
+    assert (second.cause, second.ranks, second.location.function) == ("network", (1,), "fetch")
+    assert read.stacks[2][0].stack
+    assert read.timelines[0][-1].budget["stalled"] > 10
+    for path in FORMAT_1.rglob("*.jsonl"):
+        decoder = files.event_decoder if path.name == files.EVENTS else files.sample_decoder
+        assert len(files.read_lines(path, decoder)) == len(path.read_bytes().splitlines())
+
+
+def test_a_torn_line_loses_only_itself(tmp_path):
+    generator, path = random.Random(0), tmp_path / "samples.jsonl"
+    samples = [Sample(float(n), n, phase="é\n" * generator.randint(0, 3)) for n in range(9)]
+    whole = b"".join(msgspec.json.encode(each) + b"\n" for each in samples)
+    for _ in range(100):
+        cut = generator.randrange(len(whole))
+        path.write_bytes(whole[:cut] + bytes(generator.choice([0, 0, 512])))  # a power cut may leave zeros
+        files.append_lines(path, [Sample(99.0)])
+        read = files.read_lines(path, files.sample_decoder)
+        kept = whole[:cut].count(b"\n")
+        assert read[:kept] == samples[:kept]
+        assert read[kept:] in ([Sample(99.0)], [samples[kept], Sample(99.0)])
+
+
+def test_any_one_damaged_file_still_gives_a_report(tmp_path):
+    generator = random.Random(0)
+    for attempt in range(60):
+        copy = shutil.copytree(FORMAT_1, tmp_path / str(attempt))
+        victim = generator.choice(sorted(each for each in copy.rglob("*") if each.is_file()))
+        content = victim.read_bytes()
+        victim.write_bytes(content[: generator.randrange(len(content))] + generator.randbytes(9))
+        assert read_job([find_job(copy)], dead, details=True).outcome == "aborted"
+
+
+def test_the_record_is_capped_and_keeps_its_incidents_and_its_span(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "MOST_SAMPLE_BYTES", 2000)
+    incident = replace(judge_freeze(job(rank(0, ON_SOCKET))), number=1)
+    folder = record(tmp_path, [rank(0, world=1, ending=Ending("finished"))], incidents=[incident])
+    for second in range(400):
+        RankWriter(folder, 0).add_sample(Sample(float(second), second))
+    read = read_job([folder], dead, details=True)
+    assert (folder / "rank-0" / files.SAMPLES).stat().st_size <= 2000
+    assert [each.step for each in (read.timelines[0][0], *read.timelines[0][-2:])] == [0, 398, 399]
+    assert read.incidents == (replace(incident, open=False),)
+
+
+def test_a_restart_is_a_new_attempt_that_all_ranks_join(tmp_path):
+    def claim(number):
+        return RankWriter.claim(tmp_path, Identity("job", number, 2)).job.name
+
+    assert [claim(number) for number in (0, 1, 1, 0, 0)] == [
+        "job",
+        "job",
+        "job.attempt-2",
+        "job.attempt-2",
+        "job.attempt-3",
+    ]
+
+
+def test_an_attempt_that_has_ended_takes_no_latecomer(tmp_path):
+    record(tmp_path, [rank(0, ending=Ending("aborted"), retired=True)])
+    assert RankWriter.claim(tmp_path, Identity("job", 1, 2)).job.name == "job.attempt-2"
+
+
+@pytest.mark.parametrize(("name", "words"), [("missing", "is not a folder"), (".", "No job is recorded")])
+def test_report_says_why_there_is_nothing_to_read(tmp_path, name, words):
+    done = stallguard("report", tmp_path / name, "--json")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    (tmp_path / "job/rank-0").mkdir(parents=True)
+    (tmp_path / "job/rank-0" / files.EVENTS).write_text('{"event":"started","format":2}\n')
+    assert "format 2, from a newer StallGuard" in stallguard("report", tmp_path).stderr
+
+
+def test_different_jobs_are_not_merged(tmp_path):
+    other = record(tmp_path, [rank(0)])
+    assert "different jobs" in stallguard("report", FORMAT_1, other).stderr
+
+
+def test_the_promised_json_fields():
+    report = json.loads(stallguard("report", FORMAT_1, "--json").stdout)
+    assert set(report) >= {
+        "format",
+        "outcome",
+        "incidents",
+        "job",
+        "attempt",
+        "ranks",
+        "seconds_lost",
+        "gpu_hours_lost",
+    }
+    incident = report["incidents"][1]
+    assert set(incident) >= {
+        "kind",
+        "cause",
+        "phase",
+        "ranks",
+        "location",
+        "summary",
+        "evidence",
+        "advice",
+        "recovered",
+    }
+    assert set(incident["location"]) >= {"file", "line", "function"}
+    assert "Where the time went" in stallguard("report", FORMAT_1).stdout

@@ -1,0 +1,138 @@
+"""The merge of many ranks, and the life of its incidents."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from stallguard.diagnosis.activity import account
+from stallguard.diagnosis.conditions import judge_conditions
+from stallguard.diagnosis.crashes import judge_crash
+from stallguard.diagnosis.freezes import judge_freeze
+from stallguard.diagnosis.ledger import Ledger
+from stallguard.diagnosis.local import RENDEZVOUS
+from stallguard.model.incident import Cause, Finding
+from stallguard.model.readings import GpuReading, Sample
+from stallguard.model.stacks import Collective, Frame
+from stallguard.model.status import Ending, Failure, Loop, Pace, Position
+from stallguard.outputs.console import verdict_text
+from support.evidence import LINE, ON_SOCKET, WAITS, job, rank
+
+STOPPED = Finding(Cause.PROCESS_STOPPED, "is stopped", "Resume it.", proven=True)
+BARRIER = replace(WAITS, collective="barrier", routine=False, location=LINE)
+SLOW = Finding(Cause.DATA_LOADING, "waits for data", "Cache it.", topic="pace")
+
+
+def blame(incident):
+    return incident and (incident.cause, incident.ranks)
+
+
+def at(**loop):
+    return Position("step", fit=1, in_fit=True, training=Loop(**loop))
+
+
+def test_those_that_wait_are_never_blamed():
+    generator = random.Random(0)
+    for _ in range(200):
+        world = generator.randint(2, 300)
+        guilty = sorted(generator.sample(range(world), generator.randint(1, world - 1)))
+        ranks = [rank(n, ON_SOCKET if n in guilty else WAITS, seconds=generator.uniform(20, 30)) for n in range(world)]
+        incident = judge_freeze(job(*ranks))
+        assert blame(incident) == ("network", tuple(guilty))
+        lines = verdict_text(incident).splitlines()
+        assert len(lines) <= 24
+        assert max(map(len, lines)) <= 100
+
+
+@pytest.mark.parametrize(
+    ("ranks", "verdict"),
+    [
+        ([rank(0, WAITS), rank(1)], None),
+        ([rank(0, WAITS, seconds=99), rank(1, ON_SOCKET, seconds=99, life="data is moving")], None),
+        ([rank(0, WAITS, seconds=99), rank(1, ON_SOCKET, seconds=99, overdue=False)], None),
+        ([rank(0, WAITS, seconds=6), rank(1, STOPPED, seconds=6)], ("process_stopped", (1,))),
+        ([rank(0, STOPPED), rank(1, STOPPED)], None),
+        ([rank(0, WAITS, seconds=6), rank(1, WAITS, seconds=6)], None),
+        ([rank(0, WAITS), rank(1, WAITS)], ("unknown", ())),
+        ([rank(0, BARRIER, seconds=6), rank(1, WAITS, seconds=6)], ("collective_mismatch", (0,))),
+        ([rank(0, BARRIER, seconds=6), rank(1, WAITS, seconds=6, life="data is moving")], None),
+        ([rank(0, BARRIER), rank(1, replace(BARRIER, collective="gather"))], ("collective_mismatch", ())),
+        ([rank(0, WAITS), rank(1, ending=Ending("finished"))], ("collective_mismatch", (1,))),
+        ([rank(0, WAITS, seconds=6), rank(1, failure=Failure("ValueError: x"))], ("rank_failed", (1,))),
+    ],
+)
+def test_two_ranks(ranks, verdict):
+    assert blame(judge_freeze(job(*ranks))) == verdict
+
+
+@pytest.mark.parametrize(
+    ("short", "long", "cause"),
+    [
+        (at(ended=1, last_batches=90), at(active=True, batch=91), "uneven_data"),
+        (at(ended=1, last_batches=90, active=True, batch=30), at(ended=1, last_batches=120), "uneven_data"),
+        (at(ended=4, last_batches=90), at(ended=3, last_batches=120, active=True, batch=1), "uneven_data"),
+        (at(ended=1, last_batches=90), at(active=True, batch=90, length=90), "collective_mismatch"),
+        (at(ended=1, last_batches=90), at(ended=1, last_batches=90, active=True, batch=1), "collective_mismatch"),
+    ],
+)
+def test_uneven_data_needs_unequal_counts(short, long, cause):
+    assert blame(judge_freeze(job(rank(0, WAITS, position=long), rank(1, BARRIER, position=short)))) == (cause, (1,))
+
+
+def test_one_call_spelt_twice_in_an_if_is_no_mismatch():
+    def history(line):
+        return (
+            Collective("0", 1, "broadcast", caller=Frame("train.py", line, "main")),
+            Collective("0", 2, "all_reduce", done=False, caller=Frame("train.py", line + 9, "main")),
+        )
+
+    incident = judge_freeze(job(rank(0, WAITS, collectives=history(3)), rank(1, WAITS, collectives=history(5))))
+    assert blame(incident) == ("unknown", ())
+
+
+def test_the_absent_and_the_silent():
+    assert blame(judge_freeze(job(rank(0, replace(WAITS, collective=RENDEZVOUS)), world=3))) == ("rendezvous", (1, 2))
+    assert blame(judge_freeze(job(rank(0, WAITS), silent=[rank(1)]))) == ("host_lost", (1,))
+    assert judge_freeze(job(rank(0), silent=[rank(1)])) is None
+
+
+def test_the_first_death_is_the_crash():
+    first = rank(1, ending=Ending("killed", at=10, signal="SIGKILL", oom_killed=True))
+    incident = judge_crash(job(rank(0, ending=Ending("killed", at=12, signal="SIGTERM")), first))
+    assert blame(incident) == ("process_died", (1,))
+    assert "memory ran out" in incident.summary
+
+
+def test_a_straggler_is_the_rank_that_waits_least():
+    assert judge_conditions(job(rank(0, pace=Pace(0.1, 0.05)), rank(1, pace=Pace(0.1, 0.06)))) == []
+    (incident,) = judge_conditions(job(rank(0, pace=Pace(0.1, 0.02)), rank(1, pace=Pace(0.1, 0.09))))
+    assert blame(incident) == ("straggler", (1,))
+
+
+def replay(*moments):
+    ledger = Ledger()
+    for now, status in moments:
+        ledger.update(job(status), now, now)
+    return [(each.kind, each.open, each.recovered) for each in ledger.incidents.values()]
+
+
+def test_a_job_that_is_killed_while_frozen_has_one_incident():
+    killed = Ending("killed")
+    assert replay((0, rank(0, ON_SOCKET)), (9, rank(0, ending=killed))) == [("freeze", False, False)]
+    assert [kind for kind, *_ in replay((0, rank(0, ON_SOCKET)), (5, rank(0)), (9, rank(0, ending=killed)))] == [
+        "freeze",
+        "crash",
+    ]
+
+
+def test_a_slowdown_that_comes_and_goes_is_one_incident():
+    slow, well = rank(0, slowdowns=(SLOW,)), rank(0)
+    assert replay((0, slow), (60, well)) == [("slowdown", False, True)]
+    assert replay((0, slow), (60, well), (90, slow)) == [("slowdown", True, False)]
+
+
+def test_time_in_backward_beyond_the_quickest_rank_is_waiting():
+    budgets = [{"compute": 10.0, "backward": 3610.0}, {"compute": 3610.0, "backward": 10.0}]
+    time = account([rank(n, sample=Sample(0, budget=each, gpu=GpuReading())) for n, each in enumerate(budgets)])
+    assert time.ranks == {0: {"compute": 20, "peers": 3600}, 1: {"compute": 3620, "peers": 0}}
+    assert (time.seconds_lost, time.gpu_hours_lost) == (1800, 1)
