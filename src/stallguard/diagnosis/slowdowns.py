@@ -147,12 +147,12 @@ def slow_checkpoints(run: Run) -> Finding | None:
 def input_bound(run: Run) -> Finding | None:
     if not run.lasting(lambda window: window.spent("data"), 0.4):
         return None
-    share = min(run.window.spent("data") / run.window.seconds, 0.99)
+    share = min(run.window.spent("data") / run.window.seconds, 0.98)
     finding = run.finding(
         Cause.DATA_LOADING,
         f"waits for data {share:.0%} of the time",
         "Prepare batches in parallel (num_workers, or tf.data's num_parallel_calls and prefetch), or cache the result.",
-        f"With data always ready, it would run about {1 / (1 - share):.1f} times as fast.",
+        f"With data always ready, it would run up to {1 / (1 - share):.2g} times as fast.",
         hot=("data",),
     )
     finding = replace(finding, phase="data")
@@ -160,7 +160,7 @@ def input_bound(run: Run) -> Finding | None:
         return finding
     line, line_share = hot_line(loader.profile)
     cpu_bound = loader.cpu_share >= 0.5
-    cores = f"{counted(loader.workers, 'worker process')} on {run.host.cores:g} usable cores"
+    cores = f"{counted(loader.workers, 'worker') if loader.workers else 'no worker process'} on {run.host.cores:g} usable cores"
     if not cpu_bound:
         advice = (
             "Copy the data to a local SSD or pack it into larger files. More workers also help, as they wait "

@@ -52,7 +52,9 @@ class Abort:
         if self.stage == "saving":
             if (leads and saved) or waited >= _SAVING_SECONDS + (0 if leads else 5):
                 self.order("killing", now)
-        elif job.world_size == 1 or not leads or waited >= _ORDER_SECONDS:
+        elif not leads and waited < _ORDER_SECONDS:
+            stop_tree(self._trainer.lifetime.process)  # so that no rank prints a traceback about a peer that has gone
+        elif job.world_size == 1 or waited >= _ORDER_SECONDS:
             self._disk.drain(1.0)
             kill_tree(self._trainer.lifetime.process)
             self._trainer.send(Exit())
@@ -67,20 +69,24 @@ class Abort:
         self._voice.drain(1)
 
 
-def kill_tree(root: psutil.Process) -> None:
-    """SIGKILL, since frozen Lightning ignores SIGTERM and healthy Lightning exits 0 on it.
-
-    psutil checks each process's start time before it signals, so a reused pid is safe.
-    """
-    family = {root: None}
-    # Stopped first: a process that is killed hands its children to init, where we could not find them.
+def stop_tree(root: psutil.Process) -> list[psutil.Process]:
+    """Stopped processes start no more children, and keep those they have where we can find them."""
+    family = [root]
     for _ in range(5):
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.suspend()
         if not (new := [child for child in descendants(root) if child not in family]):
             break
-        family.update(dict.fromkeys(new))
-    for process in family:
+        family += new
+    return family
+
+
+def kill_tree(root: psutil.Process) -> None:
+    """SIGKILL, since frozen Lightning ignores SIGTERM and healthy Lightning exits 0 on it.
+
+    psutil checks each process's start time before it signals, so a reused pid is safe.
+    """
+    for process in stop_tree(root):
         with contextlib.suppress(psutil.Error):
             process.kill()
