@@ -1,5 +1,6 @@
 """Healthy runs that stand still for far longer than their deadline. None may be reported, let alone aborted."""
 
+import json
 import os
 import pty
 import signal
@@ -28,15 +29,16 @@ HEALTHY = {
     """,
     "streams_from_a_socket_into_memory": """
         server = silent_server()
-        feeder = ("import socket,time\\ns=socket.create_connection(%r)\\nfor _ in range(120): time.sleep(.1); "
-"s.sendall(bytes(9000))")
+        feeder = "import socket, time\\nwith socket.create_connection(%r) as peer:\\n"
+        feeder += "  for _ in range(120): time.sleep(0.1), peer.sendall(bytes(9000))"
         subprocess.Popen([sys.executable, "-c", feeder % (server.getsockname(),)])
         connection = server.accept()[0]
         while connection.recv(65536):
             pass
     """,
     "waits_for_a_child_that_writes_an_archive": """
-        subprocess.run("for i in $(seq 60); do head -c 99999 /dev/zero; sleep 0.2; done > out.tar", shell=True)
+        piece = "dd if=/dev/zero bs=99999 count=1 status=none"
+        subprocess.run(f"for i in $(seq 60); do {piece}; sleep 0.2; done > out.tar", shell=True)
     """,
     "waits_for_a_thread_that_saves": """
         def save():
@@ -161,8 +163,9 @@ def test_a_notebook_gets_the_verdict_in_its_cell_and_is_left_alone_when_idle(tmp
         assert "time.sleep(9000 * (batch == 9))" in "".join(shown)
         cell("stallguard.StallGuardCallback(abort_after=5)")
         time.sleep(12)
-        cell("from stallguard.cli import main; main(['report'])")
-        assert "running, 1 incident" in "".join(shown)
+        cell("from stallguard.cli import main; main(['report', '--json'])")
+        report = json.loads("".join(shown))
+        assert (report["outcome"], len(report["incidents"])) == ("running", 1)
     finally:
         kernel.stop_channels()
         manager.shutdown_kernel(now=True)

@@ -83,7 +83,7 @@ def test_a_slow_first_step_does_not_blunt_the_later_ones(run):
 def test_a_pause_is_learnt_once_it_has_come_back_at_the_same_place(run):
     verdicts = []
     for line in (1, 1, 1, 2):
-        run.steps()
+        run.steps(100)
         verdicts.append(run.stand_still(40, line))
     assert verdicts == [20, 20, None, 20]
 

@@ -114,7 +114,10 @@ def _mismatch_in_history(
 
 def _places_differ(job: JobEvidence, waiting: Sequence[RankStatus]) -> Incident | None:
     groups = by_waiting_place(waiting)
-    names = {finding_of(group[0]).collective.replace(GRADIENTS, "all_reduce") for group in groups}
+    names = {finding_of(group[0]).collective for group in groups}
+    # With a history, sizes tell one all-reduce from another. With none, the backward pass may just be slow.
+    if any(status.stall and (status.stall.collectives or not status.stall.overdue) for status in waiting):
+        names = {name.replace(GRADIENTS, "all_reduce") for name in names}
     pending = {
         (entry.group, entry.sequence)
         for status in waiting

@@ -124,7 +124,7 @@ def _bytes_moved(scene: Scene, earlier: Capture, finding: Finding) -> int:
         )
 
     before = _threads(earlier)
-    sockets_before = {process.pid: process.bytes_on_network for process in earlier.processes}
+    earlier_processes = {process.pid: process for process in earlier.processes}
     own = background = 0
     involved: dict[int, Process] = {}
     for key, actor in _threads(scene.capture).items():
@@ -136,7 +136,10 @@ def _bytes_moved(scene: Scene, earlier: Capture, finding: Finding) -> int:
                 moved += max(0, new.wait.bytes_moved - old.wait.bytes_moved)
             own, background = (own + moved, background) if actor.stack or not has_peers else (own, background + moved)
             involved[actor.process.pid] = actor.process
-    on_network = sum(max(0, each.bytes_on_network - sockets_before.get(pid, 0)) for pid, each in involved.items())
+    pairs = [(process, earlier_processes.get(pid, Process())) for pid, process in involved.items()]
+    on_network = sum(max(0, now.bytes_on_network - then.bytes_on_network) for now, then in pairs)
+    if with_children:  # a script may hand each piece of its work to a short-lived program
+        own += sum(max(0, now.bytes_by_ended - then.bytes_by_ended) for now, then in pairs)
     if finding.cause == Cause.NETWORK and not has_peers:
         own += on_network
     elif finding.cause in (Cause.NETWORK, Cause.LOGGING, Cause.SUBPROCESS) or native or delegates or finding.collective:

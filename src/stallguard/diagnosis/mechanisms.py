@@ -258,6 +258,7 @@ def _holders(name: str, threads: list[Actor]) -> list[str]:
     found = []
     for other in threads if name else ():
         if other.line and any(_is_header_for(name, block) for frame in other.stack for block in frame.blocks):
-            waits = ", where it waits for another lock" if _TAKES_LOCK.search(other.own_code) else ""
+            wanted = _TAKES_LOCK.search(other.own_code)
+            waits = f", where it waits for the lock {wanted['held'] or wanted['taken']}" if wanted else ""
             found.append(f"{thread_name(other.thread)} is inside `with {name}`, at {place_of(other.line)}{waits}.")
     return found[:3]

@@ -106,6 +106,8 @@ class StallTracker:
         if current.scene is None:
             usual = self._deadlines.usual(context) or 0.0
             return self.seconds >= min(max(FIRST_LOOK_SECONDS, 2 * usual), max(deadline - 6, deadline / 3))
+        if self.seconds >= deadline > current.looked_at - current.since:
+            return True  # no verdict rests on a look from before the deadline
         near = abs(self.seconds - deadline) < 8
         return self._now - current.looked_at >= (
             _LOOK_EVERY_SECONDS if near else min(max(_LOOK_EVERY_SECONDS, self.seconds / 15), 8)
@@ -165,7 +167,7 @@ class StallTracker:
             deadline,
             finding,
             self._usual(),
-            overdue=self.seconds >= deadline and not alive and scene.earlier is not None,
+            overdue=current.looked_at - current.since >= deadline and not alive and scene.earlier is not None,
             counts=not outside or life.is_known_wait(scene, finding, starting=starting),
             life=current.life if alive and (quiet_for < 3 or self.seconds >= deadline) else "",
             excuse=current.excuse,

@@ -43,10 +43,11 @@ def _shortfall(job: JobEvidence, loops: list[tuple[RankStatus, Loop]]) -> tuple[
                 longest[number] = count, status, loop
     # A short rank may be several epochs ahead, its all-reduces having paired with the others' all along.
     slowest = min((loop.ended + loop.active for _, loop in loops), default=0)
+    furthest = max((loop.batch for _, loop in loops if loop.active and loop.ended + 1 == slowest), default=None)
 
     def rival(loop: Loop) -> tuple[int, RankStatus, Loop]:
         numbers = {loop.ended, min(slowest, loop.ended)}
-        if slowest < loop.ended:
+        if slowest < loop.ended or (furthest is not None and furthest + 1 < loop.last_batches):
             numbers.add(slowest - 1)
         return max((longest[number] for number in numbers if number in longest), key=lambda known: known[0])
 

@@ -68,6 +68,7 @@ class Process(Struct, frozen=True, omit_defaults=True):
     at_terminal: bool = False
     peers: tuple[str, ...] = ()  # addresses of its open connections
     bytes_on_network: int = 0
+    bytes_by_ended: int = 0  # written to files by its threads and children that have ended
     locks: tuple[FileLock, ...] = ()  # those it waits for
 
 

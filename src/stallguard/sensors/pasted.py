@@ -7,6 +7,7 @@ do not matter. Every pattern is bounded, so time grows linearly with the text.
 import html
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import msgspec
 from msgspec.structs import replace
@@ -99,7 +100,7 @@ def _from_json(text: str) -> list[Process]:
     )
     threads: dict[int, list[Thread]] = {}
     starts = [match.start() for match in re.finditer(r'\[\s{0,200}\{\s{0,200}"pid"', bare)]
-    for start, end in zip(starts, [*starts[1:], len(bare)], strict=True):
+    for start, end in pairwise([*starts, len(bare)]):
         piece = bare[start:end]
         closing = [match.end() for match in re.finditer(r"\}\s{0,200}\]", piece)]
         try:

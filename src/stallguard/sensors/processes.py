@@ -4,6 +4,7 @@ import contextlib
 import os
 import shlex
 import stat
+from collections import Counter
 from collections.abc import Mapping
 
 import psutil
@@ -60,17 +61,17 @@ def describe(process: psutil.Process, stacks: tuple[Thread, ...], connections: M
     descriptors = procfs.descriptors(pid)
     main = next((thread for thread in stacks if thread.id == pid), None) or next((t for t in stacks if t.main), None)
     threads = {pid if thread is main else thread.id: replace(thread, main=False) for thread in stacks}
-    console, to_files = _console_bytes(pid), procfs.numbers(procfs.proc(pid, "io")).get("write_bytes", 0)
+    console, ended = _console_bytes(pid), Counter(procfs.numbers(procfs.proc(pid, "io")))
     for number in procfs.listing(pid, "task"):
         if not (fields := procfs.stat(pid, "task", number)):
             continue
         thread = threads.get(number, Thread(number))
         io = procfs.numbers(procfs.proc(pid, "task", number, "io"))
-        written = io.get("wchar", 0)
+        ended.subtract(io)
         if console is not None:
-            written -= console
-        elif written < _BULK_WRITE_BYTES * io.get("syscw", 0):
-            written = min(io.get("write_bytes", 0), to_files) + (_file_offsets(pid, descriptors) if thread.stack else 0)
+            written = io.get("wchar", 0) - console
+        else:
+            written = _to_files(io) + (_file_offsets(pid, descriptors) if thread.stack else 0)
         threads[number] = replace(
             thread,
             id=number,
@@ -99,6 +100,7 @@ def describe(process: psutil.Process, stacks: tuple[Thread, ...], connections: M
         at_terminal=descriptors.get(0, "").startswith(("/dev/pts/", "/dev/tty")),
         peers=tuple(dict.fromkeys(each.peer for each in connected))[:20],
         bytes_on_network=sum(each.bytes_moved for each in connected),
+        bytes_by_ended=max(_to_files(ended), 0),
         locks=tuple(map(_with_holder, awaited_locks(pid, descriptors, polled))) if wants_lock else (),
     )
 
@@ -107,6 +109,12 @@ def _with_holder(lock: FileLock) -> FileLock:
     if not lock.holder_pid or lock.holder_pid < 0:
         return replace(lock, holder_pid=None)
     return replace(lock, holder_command=command_of(lock.holder_pid))
+
+
+def _to_files(io: Mapping[str, int]) -> int:
+    """Small writes count only as far as they reached a disk, since the rest may be console output."""
+    written = io.get("wchar", 0)
+    return written if written >= _BULK_WRITE_BYTES * io.get("syscw", 0) else min(written, io.get("write_bytes", 0))
 
 
 def _console_bytes(pid: int) -> int | None:
