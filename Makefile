@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+HOROVOD_PYTHON ?= python3.10
+HOROVOD_VENV ?= .venv-horovod
+# The tests mostly wait for deadlines, so they run on more workers than there are cores.
+JOBS ?= 7
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-engines bench
+.DELETE_ON_ERROR:
+
+demo: $(VENV)/.demo
+	$(BIN)/stallguard demo
+
+test: lint
+	$(BIN)/pytest -n $(JOBS) --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-engines: $(VENV)/.engines $(HOROVOD_VENV)/.built
+	HOROVOD_ENV=$(HOROVOD_VENV) $(BIN)/pytest -m engines
+
+bench: $(VENV)/.peers
+	for name in steps start_up scale data_wait freezes week soak; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# torch comes first, at the version that the tests are run with.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	touch $@
+
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(VENV)/.engines: $(VENV)/.dev
+	$(BIN)/pip install --quiet 'ray[train]'
+	touch $@
+
+# Their own dependencies would bring in CUDA.
+$(VENV)/.peers: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps traceml-ai==0.5.0 nvidia-resiliency-ext==0.4.1 defusedxml tabulate
+	touch $@
+
+$(HOROVOD_VENV)/.built:
+	$(HOROVOD_PYTHON) -m venv $(HOROVOD_VENV)
+	$(HOROVOD_VENV)/bin/pip install --quiet tensorflow-cpu==2.13.1 'setuptools<70' wheel scikit-learn --editable .
+	HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
+		$(HOROVOD_VENV)/bin/pip install --quiet --no-build-isolation horovod==0.28.1
+	touch $@

@@ -1,0 +1,66 @@
+"""How the merge, `report` and `explain` grow with their input."""
+
+import os
+import tempfile
+import timeit
+from pathlib import Path
+
+from common import table
+
+from stallguard.diagnosis.dumps import explain
+from stallguard.diagnosis.freezes import judge_freeze
+from stallguard.diagnosis.job import JobEvidence
+from stallguard.model.readings import GpuReading, Sample
+from stallguard.model.stacks import Collective
+from stallguard.outputs.console import verdict_text
+from stallguard.outputs.html import render_report
+from stallguard.record.reader import read_job
+from stallguard.record.statuses import read_status
+from stallguard.sensors.pasted import parse_dump
+from support.evidence import ON_SOCKET, WAITS, rank, record
+
+HISTORY = tuple(Collective("0", number, "all_reduce", "[[4096]]", number < 24) for number in range(25))
+DUMP = 'Process {0}: python train.py\nThread {0} (idle): "MainThread"\n'
+DUMP += "    all_reduce (torch/distributed/distributed_c10d.py:2810)\n" + "    forward (model.py:12)\n" * 40
+
+
+def merge(folder, world):
+    ranks = [rank(n, ON_SOCKET if n == 700 else WAITS, world=world, collectives=HISTORY) for n in range(world)]
+    job = record(folder, ranks)
+
+    def work():
+        incident = judge_freeze(JobEvidence([read_status(job, number) for number in range(world)], world))
+        assert incident.ranks == (700,)
+        assert len(verdict_text(incident).splitlines()) <= 24
+
+    return work
+
+
+def report(folder, samples):
+    gpu, budget = GpuReading(0, "GPU", 99, 2**34, 2**35, 280.0, 300.0, 70), {"compute": 9.0, "data": 1.0}
+    timeline = [Sample(1.7e9 + 8 * n, n, 0, "step", 0.1, 0.1, gpu=gpu, budget=budget) for n in range(samples)]
+    job = record(folder, [rank(0, world=1)], timeline)
+    return lambda: render_report(read_job([job], lambda process: True, details=True))
+
+
+def dump(folder, megabytes):
+    text = "".join(DUMP.format(pid) for pid in range(1, int(megabytes * 1e6 / len(DUMP))))
+    return lambda: explain(parse_dump(text))
+
+
+CASES = {
+    "Read and merge a frozen job's ranks": (merge, 1024),
+    "`report --html`, by samples (10,800 a day)": (report, 7560),
+    "`explain`, by MB of stacks": (dump, 4),
+}
+
+if __name__ == "__main__":
+    os.fsync = lambda descriptor: None  # only the reading is timed
+    rows = []
+    for name, (prepare, size) in CASES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            works = [prepare(Path(scratch, str(each)), each) for each in (size, 10 * size)]
+            rounds = [[timeit.timeit(work, "gc.enable()", number=1) for work in works] for _ in range(3)]
+        small, large = map(min, zip(*rounds, strict=True))
+        rows.append([name, f"{size:,}", f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}"])
+    table("Scale, best of 3", ["", "Size", "Seconds", "At ten times the size", "Ratio"], rows)
