@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from itertools import pairwise
 
 from common import running, table
 
@@ -40,8 +41,11 @@ if __name__ == "__main__":
             readings.append({name: reading(job) for name, job in jobs.items()})
         rows = []
         for name, job in jobs.items():
-            for third, (before, after) in enumerate(zip(readings, readings[1:], strict=False), 1):  # noqa: RUF007
-                rate = {key: (after[name][key] - before[name][key]) / (after[name]["at"] - before[name]["at"]) for key in ("cpu", "bytes")}
+            for third, (before, after) in enumerate(pairwise(readings), 1):
+                rate = {
+                    key: (after[name][key] - before[name][key]) / (after[name]["at"] - before[name]["at"])
+                    for key in ("cpu", "bytes")
+                }
                 now = after[name]
                 row = [name, f"{third * minutes / 3:.0f}", now["mib"], f"{rate['cpu']:.2%}", now["held"]]
                 rows.append([*row, now["trainer"], f"{rate['bytes'] * 86400 / 1e6:.1f}"])

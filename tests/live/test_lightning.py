@@ -179,6 +179,19 @@ def test_the_plain_class_suits_lightning_cli(launch):
     assert job.record().ranks[0].position.step == 8
 
 
+def test_a_version_that_is_too_old_gets_one_message(launch):
+    source = """
+        import lightning
+        from support import digits
+        lightning.__version__ = "1.9.5"
+        for _ in range(2):
+            digits.trainer(max_steps=3).fit(digits.Classifier(), digits.loader())
+    """
+    job = launch(source)
+    job.ends_well()
+    assert job.output.count("lightning 1.9.5 is not supported (2.0 or later is)") == 1
+
+
 def test_a_killed_worker_is_a_crash(launch):
     source = """
         import os

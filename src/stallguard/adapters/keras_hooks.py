@@ -1,10 +1,10 @@
 """Keras's hooks. None is on a batch's end: overriding one would make every callback synchronous."""
 
-import sys
 from types import FrameType
 from typing import Any
 
 from stallguard.model import contexts
+from stallguard.probe.frames import caller_named
 from stallguard.probe.guard import BaseGuard
 from stallguard.probe.safety import shielded
 
@@ -27,7 +27,7 @@ class KerasHooks(BaseGuard):
 
     @shielded
     def on_train_begin(self, logs: Any = None) -> None:
-        frame = _keras_frame("fit")
+        frame = caller_named("fit")
         self._begin(getattr(self, "model", None), anchor=frame)
         self._steps_before = 0
         self._length = (getattr(self, "params", None) or {}).get("steps")
@@ -58,7 +58,7 @@ class KerasHooks(BaseGuard):
 
     @shielded
     def _evaluation_begins(self, method: str, stage: str) -> None:
-        frame = _keras_frame(method)
+        frame = caller_named(method)
         self._evaluation_is_the_fit = not self._is_in_fit()
         if self._evaluation_is_the_fit:
             self._begin(getattr(self, "model", None), anchor=frame)
@@ -78,14 +78,6 @@ class KerasHooks(BaseGuard):
 
     on_predict_batch_begin = on_test_batch_begin
     on_predict_end = on_test_end
-
-
-def _keras_frame(method: str) -> FrameType | None:
-    """Keras has no hook on an exception, but whether this frame is still on the stack does tell."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != method:
-        frame = frame.f_back
-    return frame
 
 
 def _steps_given(frame: FrameType | None) -> int | None:

@@ -1,12 +1,11 @@
 """The callback for a Hugging Face Trainer, as a plain class for subclassing."""
 
-import sys
-from types import FrameType
 from typing import Any
 
 from transformers.trainer_callback import TrainerCallback
 
 from stallguard.model import contexts
+from stallguard.probe.frames import caller_named
 from stallguard.probe.guard import BaseGuard
 from stallguard.probe.safety import shielded
 
@@ -23,7 +22,7 @@ class StallGuardCallback(BaseGuard, TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._evaluated = 0
-        self._begin(kwargs.get("model"), anchor=_trainer_frame("train"))
+        self._begin(kwargs.get("model"), anchor=caller_named("train"))
 
     @shielded
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -60,7 +59,7 @@ class StallGuardCallback(BaseGuard, TrainerCallback):  # type: ignore[misc]
         if not self._evaluated or not self._is_in_fit():
             self._evaluation_is_the_fit = not self._is_in_fit()
             if self._evaluation_is_the_fit:
-                self._begin(kwargs.get("model"), anchor=_trainer_frame("evaluate", "predict"))
+                self._begin(kwargs.get("model"), anchor=caller_named("evaluate", "predict"))
             self._evaluated, self._length = 0, _steps_in(kwargs.get("eval_dataloader"))
             self._progress.evaluation_begins("validation", self._length)
         self._evaluated += 1
@@ -82,13 +81,6 @@ class StallGuardCallback(BaseGuard, TrainerCallback):  # type: ignore[misc]
         """No hook precedes an evaluation or a save, but the flags that order them are set already."""
         if control.should_evaluate or control.should_save:
             self._progress.enter(contexts.EVAL_START if control.should_evaluate else contexts.CHECKPOINT)
-
-
-def _trainer_frame(*methods: str) -> FrameType | None:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name not in methods:
-        frame = frame.f_back
-    return frame
 
 
 def _steps_in(loader: Any, args: Any = None) -> int | None:

@@ -3,7 +3,6 @@
 import argparse
 import importlib.metadata
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import psutil
 
 from stallguard.model.options import Options, resolve_options
 from stallguard.model.text import listed, plain, sentence, size
+from stallguard.model.version import OLDEST, is_too_old
 from stallguard.outputs.console import WIDTH
 from stallguard.outputs.notify import Notifier
 from stallguard.sensors import procfs
@@ -24,7 +24,6 @@ from stallguard.sensors.stacks import py_spy_path, spy_on
 
 Result = tuple[str, str]  # "ok", "note" or "FAIL", and what to say
 _PATIENCE_SECONDS = 30
-_OLDEST = {"lightning": (2, 0), "pytorch-lightning": (2, 0), "keras": (2, 13), "wandb": (0, 19, 11)}
 _SHARED = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "cifs", "fuse", "weka", "panfs")
 # Like the probe, it names who may trace it.
 _SLEEPER = (
@@ -116,11 +115,11 @@ def _gpu() -> Result:
 
 def _libraries() -> Result:
     found, old = [], []
-    for name in (*_OLDEST, "transformers", "wandb-workspaces", "apprise"):
+    for name in (*OLDEST, "transformers", "wandb-workspaces", "apprise"):
         for distribution in importlib.metadata.distributions(name=name):
             found.append(f"{name} {distribution.version}")
-            if tuple(map(int, re.findall(r"\d+", distribution.version))) < _OLDEST.get(name, ()):
-                old.append(f"{name} to {'.'.join(map(str, _OLDEST[name]))} or later")
+            if is_too_old(name, distribution.version):
+                old.append(f"{name} to {OLDEST[name]} or later")
             break
     if old:
         return "note", f"{', '.join(found)}. Upgrade {listed(old)}."

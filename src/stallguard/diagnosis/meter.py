@@ -15,8 +15,8 @@ _NOT_TRAINING: frozenset[Activity] = frozenset({"startup", "idle", "validation",
 
 
 class Meter:
-    def __init__(self, budget: Budget | None = None) -> None:
-        self.budget: Budget = dict(budget or {})
+    def __init__(self) -> None:
+        self.budget: Budget = {}
         self.slices: list[Slice] = []
         self._beat: Beat | None = None
         self._host: HostReading | None = None

@@ -160,7 +160,7 @@ def input_bound(run: Run) -> Finding | None:
         return finding
     line, line_share = hot_line(loader.profile)
     cpu_bound = loader.cpu_share >= 0.5
-    cores = f"{counted(loader.workers, 'worker') if loader.workers else 'no worker process'} on {run.host.cores:g} usable cores"
+    workers = counted(loader.workers, "worker") if loader.workers else "no worker process"
     if not cpu_bound:
         advice = (
             "Copy the data to a local SSD or pack it into larger files. More workers also help, as they wait "
@@ -179,7 +179,7 @@ def input_bound(run: Run) -> Finding | None:
     evidence = (
         f"{line_share:.0%} of the loader's samples are at {place_of(line)}." if line else "",
         f"Loading is {'CPU' if cpu_bound else 'I/O'}-bound: it needs a core {loader.cpu_share:.0%} of the "
-        f"time, with {cores}.",
+        f"time, with {workers} on {run.host.cores:g} usable cores.",
     )
     return replace(
         finding,

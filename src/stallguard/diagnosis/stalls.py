@@ -1,7 +1,7 @@
 """One rank's stalls: when one begins, when it is overdue, and what it teaches once it ends."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from stallguard.diagnosis import life
@@ -113,7 +113,9 @@ class StallTracker:
             _LOOK_EVERY_SECONDS if near else min(max(_LOOK_EVERY_SECONDS, self.seconds / 15), 8)
         )
 
-    def look(self, capture: Capture, taken_at: float, gpu: GpuReading | None) -> None:
+    def look(
+        self, capture: Capture, taken_at: float, gpu: GpuReading | None, rules: Callable[[Scene], Finding] = diagnose
+    ) -> None:
         """Take in a capture of the current stall."""
         current, facts = self._current, self._facts
         earlier = current.scene
@@ -126,7 +128,7 @@ class StallTracker:
             world_size=facts.identity.world_size,
             gpu=gpu,
         )
-        finding = diagnose(scene)
+        finding = rules(scene)
         resumed = earlier and earlier.trail[0].process.state != "alive" == scene.trail[0].process.state
         current.excuse = life.excuse(scene)
         if current.excuse or resumed:

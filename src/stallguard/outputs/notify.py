@@ -40,9 +40,10 @@ class Notifier:
             time.sleep(pause if pending else 0)
             for number, url in list(pending.items()):
                 try:
-                    _post(url, payload) if url.lower().startswith(("http://", "https://")) else _apprise(
-                        url, title, text
-                    )
+                    if url.lower().startswith(("http://", "https://")):
+                        _post(url, payload)
+                    else:
+                        _apprise(url, title, text)
                 except _PermanentError as error:
                     failures[number] = str(error)
                 except Exception as error:  # its message may quote the URL

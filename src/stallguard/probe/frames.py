@@ -42,6 +42,11 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def caller_named(*names: str) -> FrameType | None:
+    """Keras and transformers have no hook on an exception, but whether this frame is still on the stack does tell."""
+    return next((frame for frame in outward(sys._getframe()) if frame.f_code.co_name in names), None)
+
+
 def stack_of(frame: FrameType | None) -> Stack:
     frames: list[Frame] = []
     while frame is not None and len(frames) < _MOST_FRAMES:

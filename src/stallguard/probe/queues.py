@@ -55,7 +55,8 @@ def _queue_handlers() -> Iterator[QueueReading]:
 
 
 def _tensorboard() -> Iterator[QueueReading]:
-    for thread in _threads():
+    thread: Any
+    for thread in threading.enumerate():
         if type(thread).__name__ in ("_AsyncWriterThread", "_EventLoggerThread"):
             yield QueueReading(
                 "TensorBoard's queue", depth_of(thread._queue), "events", _capacity(thread._queue), "tensorboard"
@@ -63,15 +64,12 @@ def _tensorboard() -> Iterator[QueueReading]:
 
 
 def _mlflow() -> Iterator[QueueReading]:
-    for thread in _threads():
+    thread: Any
+    for thread in threading.enumerate():
         if thread.name == "MLflowAsyncLoggingLoop":
             owner = thread._target.__self__
             depth = depth_of(owner._queue) + depth_of(owner._batch_logging_worker_threadpool._work_queue)
             yield QueueReading("MLflow's queue", depth, "batches", 0, "mlflow")
-
-
-def _threads() -> list[Any]:
-    return threading.enumerate()
 
 
 def _standard_output() -> Iterator[QueueReading]:

@@ -20,11 +20,13 @@ from stallguard.model.options import Options
 from stallguard.model.status import Failure
 from stallguard.model.text import plain, redact, shorten
 from stallguard.model.tracker import PREFIX, Series
+from stallguard.model.version import OLDEST_FRAMEWORKS, is_too_old
 from stallguard.probe import frames, torch_distributed
 from stallguard.probe.identity import Place, job_identity, lone_identity
 from stallguard.probe.link import WatchdogLink
 from stallguard.probe.progress import Progress
 from stallguard.probe.queues import QueueSource
+from stallguard.probe.safety import warn_once
 from stallguard.probe.service import Service
 from stallguard.probe.wandb_run import RunFinder
 from stallguard.record import heartbeat
@@ -117,6 +119,7 @@ class Session:
         self._model_id, self.cell = id(fit.model), contextvars.copy_context()
         self.facts.failure = None
         self._note_own_package(fit.model)
+        _warn_if_too_old(fit.model)
         self._find_job(fit.place)
         self._follow(fit)
         self.progress.fit_begins()
@@ -233,6 +236,13 @@ class Session:
         self.facts.exiting = self.facts.leaving = True
         self._publish()
         self._service.wait_for_last_record()
+
+
+def _warn_if_too_old(model: object) -> None:
+    for name in {kind.__module__.partition(".")[0] for kind in type(model).__mro__} & OLDEST_FRAMEWORKS.keys():
+        if is_too_old(name, version := getattr(sys.modules[name], "__version__", "")):
+            needed = f"{name} {version} is not supported ({OLDEST_FRAMEWORKS[name]} or later is)"
+            warn_once("version", f"{needed}, so verdicts may be less exact. Training goes on.")
 
 
 def _stacks_file() -> int:

@@ -14,13 +14,8 @@ from stallguard.model.readings import Sample
 from stallguard.model.status import Ending, Identity, ProcessId
 
 FORMAT = 1
-EVENTS, SAMPLES, STATUS, CAPTURE, UNWATCHED = (
-    "events.jsonl",
-    "samples.jsonl",
-    "status.json",
-    "capture.json",
-    "unwatched",
-)
+EVENTS, SAMPLES = "events.jsonl", "samples.jsonl"
+STATUS, CAPTURE, UNWATCHED = "status.json", "capture.json", "unwatched"
 STACKS_TEXT, STACKS_DATA, HTML_REPORT = "stacks.txt", "stacks.json", "report.html"
 _RANK_FOLDER = re.compile(r"rank-(\d+)")
 _Value = TypeVar("_Value")

@@ -7,17 +7,7 @@ from functools import cache
 from stallguard.model.status import ProcessId
 
 ROOT = "/proc"
-STATE, PARENT, TERMINAL, MAJOR_FAULTS, USER_TICKS, SYSTEM_TICKS, THREADS, STARTED, EXIT_CODE = (
-    0,
-    1,
-    4,
-    9,
-    11,
-    12,
-    17,
-    19,
-    49,
-)
+STATE, MAJOR_FAULTS, USER_TICKS, SYSTEM_TICKS, THREADS, STARTED, EXIT_CODE = 0, 9, 11, 12, 17, 19, 49
 
 
 def text(path: str) -> str:

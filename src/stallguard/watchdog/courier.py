@@ -97,18 +97,21 @@ class Courier:
             groups += _stack_groups(now, incident, None)
         saved: list[str] = []
 
-        def record(writer: RankWriter) -> None:
-            if with_stacks:
-                groups[:] = _stack_groups(now, incident, writer)
+        def save_stacks(writer: RankWriter) -> None:
+            groups[:] = _stack_groups(now, incident, writer)
             if now.leads and groups:
                 writer.save_stacks(incident.number, groups, stacks_text(groups))
-            if now.leads:
-                writer.note(files.IncidentNoted(time.time(), incident))
             if groups:
                 saved.append(str(files.incident_folder(writer.job, incident.number) / files.STACKS_TEXT))
 
+        def note(writer: RankWriter) -> None:
+            if now.leads:
+                writer.note(files.IncidentNoted(time.time(), incident))
+
         if now.leads or now.tracker:
-            now.membership.write(record).wait(_STEP_SECONDS)
+            if with_stacks:
+                now.membership.write(save_stacks)
+            now.membership.write(note).wait(_STEP_SECONDS)
         text = verdict_text(incident, "".join(saved), cwd=now.facts.cwd)
         if now.leads and (new_verdict or (incident.recovered and known and not known.recovered)):
             stuck = bool(

@@ -7,7 +7,10 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from stallguard.diagnosis.libraries import user_frame
+from stallguard.diagnosis.local import diagnose
 from stallguard.diagnosis.meter import Meter
+from stallguard.diagnosis.places import unknown
+from stallguard.diagnosis.scene import Scene
 from stallguard.diagnosis.stalls import StallTracker
 from stallguard.diagnosis.trends import Trends
 from stallguard.diagnosis.window import last
@@ -32,7 +35,7 @@ _marked = lru_cache(maxsize=512)(mark_users)
 
 class Observer:
     def __init__(self, trainer: Trainer, own_pid: int, on_error: OnError) -> None:
-        self._trainer = trainer
+        self._trainer, self._on_error = trainer, on_error
         self._now = time.monotonic()
         self.facts, self.beat = trainer.heartbeat.facts(), trainer.heartbeat.read()
         self._blank = RankStatus(
@@ -181,12 +184,20 @@ class Observer:
         while self._looks.taken:
             stall, taken_at, capture = self._looks.taken.popleft()
             if stall == self.stalls.id:
-                self.stalls.look(capture, taken_at, self.gpu)
+                self.stalls.look(capture, taken_at, self.gpu, self._diagnose)
         if self._looks.profiles:
             self._trends.loader = self._looks.profiles.popleft()
         if self.stalls.wants_look():
             thread = None if self.beat.position.phase == "script" and not self.facts.exiting else self.beat.thread
             self._looks.ask(self.stalls.id, self.facts, thread, self.stalls.last_stack)
+
+    def _diagnose(self, scene: Scene) -> Finding:
+        """A broken rule costs the cause, but not the verdict or the abort."""
+        try:
+            return diagnose(scene)
+        except Exception as error:
+            self._on_error("a rule", error)
+            return unknown(scene)
 
     def _read_gpu(self) -> GpuReading | None:
         if not self._gpu_tried:
