@@ -42,11 +42,8 @@ if __name__ == "__main__":
         rows = []
         for name, job in jobs.items():
             for third, (before, after) in enumerate(pairwise(readings), 1):
-                rate = {
-                    key: (after[name][key] - before[name][key]) / (after[name]["at"] - before[name]["at"])
-                    for key in ("cpu", "bytes")
-                }
-                now = after[name]
+                then, now = before[name], after[name]
+                rate = {key: (now[key] - then[key]) / (now["at"] - then["at"]) for key in ("cpu", "bytes")}
                 row = [name, f"{third * minutes / 3:.0f}", now["mib"], f"{rate['cpu']:.2%}", now["held"]]
                 rows.append([*row, now["trainer"], f"{rate['bytes'] * 86400 / 1e6:.1f}"])
             print(f"{name} W&B: incidents {[each.cause.value for each in job.record().incidents]}")

@@ -28,6 +28,7 @@ def test_every_example_is_run_here():
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.healthy
 def test_healthy(launch, name):
     launch(ROOT / f"examples/{name}.py").ends_well()
 

@@ -39,6 +39,7 @@ def test_a_blocked_generator_is_named(launch, backend, compile_options):
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+@pytest.mark.healthy
 def test_a_healthy_run_is_silent_and_its_callbacks_stay_asynchronous(launch, backend):
     body = """
         import lightning  # one class then serves both

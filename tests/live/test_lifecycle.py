@@ -125,6 +125,7 @@ def test_run_finds_the_freeze_of_a_python_child(launch):
     assert launch(source, before=RUN, timeout=5).verdict().cause == "network"
 
 
+@pytest.mark.healthy
 def test_run_leaves_a_loop_with_no_callback_alone(launch):
     source = """
         import time

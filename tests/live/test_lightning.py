@@ -99,6 +99,7 @@ def test_a_freeze_in_predict_and_an_exception(launch):
     assert job.record().ranks[0].failure.exception == "AssertionError: bad batch"
 
 
+@pytest.mark.healthy
 def test_a_slow_first_epoch_end_in_an_earlier_callback_is_no_freeze(launch):
     source = """
         import time

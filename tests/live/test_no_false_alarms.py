@@ -11,6 +11,8 @@ import pytest
 
 from support.jobs import environment
 
+pytestmark = pytest.mark.healthy
+
 PREAMBLE = """
 import os, socket, subprocess, sys, threading, time
 import stallguard

@@ -3,6 +3,8 @@
 import sys
 import textwrap
 
+import pytest
+
 from support.jobs import free_port, until, words
 
 PREAMBLE = """
@@ -114,6 +116,7 @@ def test_only_the_first_to_die_is_blamed(launch):
     assert len(list(job.directory.iterdir())) == 1
 
 
+@pytest.mark.healthy
 def test_waiting_for_a_peers_honest_work_is_no_incident(launch):
     body = """
         for number in guard.iterate(range(100)):
@@ -128,6 +131,7 @@ def test_waiting_for_a_peers_honest_work_is_no_incident(launch):
     assert len(job.said) == 1
 
 
+@pytest.mark.healthy
 def test_a_job_whose_ranks_are_all_suspended(launch):
     body = """
         for number in guard.iterate(range(200)):

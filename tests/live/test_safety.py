@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from support.jobs import until
+from support.jobs import ROOT, until
 
 LOOP = """
 import os, sys, time, stallguard
@@ -132,8 +132,6 @@ def test_without_py_spy(launch, tmp_path):
         with stallguard.watch():
             re.match(r"(a+)+$", "a" * 64 + "!")  # culprit
     """
-    from support.jobs import ROOT
-
     env = {"PATH": python.parent, "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *sys.path])}
     assert launch(source, python=python, env=env, timeout=5).verdict().cause == "busy_loop"
 
@@ -241,7 +239,7 @@ def test_report_and_watch_without_proc(launch):
     recorded.finish()
     source = f"""
         import psutil
-        del psutil.Process.cpu_affinity, psutil.Process.io_counters
+        del psutil.Process.cpu_affinity  # psutil itself drops the other Linux-only parts, with no /proc
         from stallguard import StallGuardCallback
         from stallguard.cli import main
         raise SystemExit(main(["report", "{recorded.directory}"]))

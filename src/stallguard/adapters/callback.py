@@ -64,6 +64,7 @@ def _class_for(declared: Any) -> type:
 
 @cache
 def _combined(declared: type, frameworks: tuple[str, ...]) -> type:
+    """The adapters become bases of one class, so their private methods need names that differ."""
     adapters = [importlib.import_module(f"stallguard.adapters.{name}").StallGuardCallback for name in frameworks]
     namespace: dict[str, Any] = {"_declared": declared, "__module__": declared.__module__, "__doc__": declared.__doc__}
     for name in {name for adapter in adapters for name in dir(adapter) if name.startswith("on_")}:

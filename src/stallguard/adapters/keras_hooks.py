@@ -51,13 +51,13 @@ class KerasHooks(BaseGuard):
         self._end()
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._evaluation_begins("evaluate", "test")
+        self._keras_pass_begins("evaluate", "test")
 
     def on_predict_begin(self, logs: Any = None) -> None:
-        self._evaluation_begins("predict", "predict")
+        self._keras_pass_begins("predict", "predict")
 
     @shielded
-    def _evaluation_begins(self, method: str, stage: str) -> None:
+    def _keras_pass_begins(self, method: str, stage: str) -> None:
         frame = caller_named(method)
         self._evaluation_is_the_fit = not self._is_in_fit()
         if self._evaluation_is_the_fit:

@@ -89,19 +89,19 @@ class LightningHooks(BaseGuard):
     @shielded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         sanity = trainer.sanity_checking
-        self._evaluation_begins(
+        self._lightning_pass_begins(
             "validation", trainer.num_sanity_val_batches if sanity else trainer.num_val_batches, sanity
         )
 
     @shielded
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        self._evaluation_begins("test", trainer.num_test_batches)
+        self._lightning_pass_begins("test", trainer.num_test_batches)
 
     @shielded
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        self._evaluation_begins("predict", trainer.num_predict_batches)
+        self._lightning_pass_begins("predict", trainer.num_predict_batches)
 
-    def _evaluation_begins(self, stage: str, lengths: list[float] | float, sanity: bool = False) -> None:
+    def _lightning_pass_begins(self, stage: str, lengths: list[float] | float, sanity: bool = False) -> None:
         self._lengths = lengths if isinstance(lengths, list) else [lengths]
         self._progress.evaluation_begins(stage, sum(self._lengths), sanity=sanity)
 

@@ -66,6 +66,7 @@ def failed(gpu: GpuReading) -> Finding | None:
         Cause.GPU_FAILED,
         f"has lost GPU {gpu.index}: {fault}",
         "Run `dmesg | grep -i xid`, reset the GPU or reboot the host, and restart from a checkpoint elsewhere.",
+        (f"The device is {gpu.name or 'unnamed'}, and its results can no longer be trusted.",),
         proven=gpu.lost,
         topic="gpu",
     )

@@ -83,6 +83,7 @@ _TABLE: tuple[tuple[Mark, str | None, str], ...] = (
     (Mark.COMPILER, r"torch/utils/cpp_extension", r"_run_ninja_build"),
     (Mark.COMPILER, r"triton/compiler/", _ANY),
     (Mark.COMPILER, r"tensorflow/python/framework/func_graph", r"func_graph_from_py_func"),
+    (Mark.COMPILER, r"tensorflow/python/eager/", r"_create_concrete_function|from_func_graph"),
     (Mark.COMPILER, r"jax/_src/", r"backend_compile\w*|compile_or_get_cached|trace_to_jaxpr\w*"),
     (Mark.GPU_SYNC, r"torch/cuda/", r"synchronize"),
     (Mark.DATA, r"torch/utils/data/|torchdata/|datasets/|webdataset/|ray/data/", _ANY),

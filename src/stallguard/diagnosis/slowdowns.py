@@ -79,11 +79,12 @@ def garbage_collection(run: Run) -> Finding | None:
 
 
 def recompilation(run: Run) -> Finding | None:
-    if not run.lasting(lambda window: window.spent("compile"), 0.3):
+    # A low bar, since TensorFlow optimises each new graph inside the call that runs it, out of sight.
+    if not run.lasting(lambda window: window.spent("compile"), 0.15):
         return None
     return run.finding(
         Cause.RECOMPILATION,
-        f"spends {run.percent(run.window.spent('compile'))} of its time compiling the step again and again",
+        f"spends at least {run.percent(run.window.spent('compile'))} of its time compiling the step again and again",
         "Pad inputs to a few shapes, and pass tensors, not Python numbers. TORCH_LOGS=recompiles names the reason "
         "for torch.compile; give tf.function an input_signature, and make it once, outside the loop.",
         hot=("compile",),

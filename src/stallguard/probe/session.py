@@ -91,6 +91,7 @@ class Session:
             interactive=notebook or hasattr(sys, "ps1") or bool(sys.flags.interactive),
             hosted=notebook or "RAY_JOB_ID" in os.environ,
         )
+        _fill_closed_streams()
         self._heartbeat_file = heartbeat.memory_file(heartbeat.HEARTBEAT_NAME)
         self._stacks_file = _stacks_file()
         self.progress = Progress(self._heartbeat_file, contexts.SCRIPT if script else contexts.STARTUP)
@@ -243,6 +244,13 @@ def _warn_if_too_old(model: object) -> None:
         if is_too_old(name, version := getattr(sys.modules[name], "__version__", "")):
             needed = f"{name} {version} is not supported ({OLDEST_FRAMEWORKS[name]} or later is)"
             warn_once("version", f"{needed}, so verdicts may be less exact. Training goes on.")
+
+
+def _fill_closed_streams() -> None:
+    """Or a file of ours would get the number of a closed stderr, and whatever a library prints there."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _stacks_file() -> int:
