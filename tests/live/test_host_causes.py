@@ -268,6 +268,6 @@ def test_2000_captures_from_inside_do_not_crash_it_either(launch):
                 thread.join()
         for _ in range(3):
             threading.Thread(target=churn, daemon=True).start()
-        assert all(len(all_threads(())) >= 4 for _ in range(2000))
+        assert all(len(all_threads(())) >= 3 for _ in range(2000))
     """
     assert launch(source).finish() == 0

@@ -1,9 +1,11 @@
 """Real Keras runs."""
 
 import textwrap
+from importlib.util import find_spec
 
 import pytest
 
+BACKENDS = ["tensorflow", "torch", *(["jax"] if find_spec("jax") else [])]
 PREAMBLE = """
 import queue, time
 import keras
@@ -24,7 +26,7 @@ def script(body, compile_options=""):
 
 
 @pytest.mark.parametrize(
-    ("backend", "compile_options"), [("tensorflow", ""), ("tensorflow", ", steps_per_execution=4"), ("torch", "")]
+    ("backend", "compile_options"), [*((each, "") for each in BACKENDS), ("tensorflow", ", steps_per_execution=4")]
 )
 def test_a_blocked_generator_is_named(launch, backend, compile_options):
     body = """
@@ -38,7 +40,7 @@ def test_a_blocked_generator_is_named(launch, backend, compile_options):
     assert (incident.cause, incident.phase) == ("data_loading", "data")
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.healthy
 def test_a_healthy_run_is_silent_and_its_callbacks_stay_asynchronous(launch, backend):
     body = """

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -50,8 +51,9 @@ def test_an_abort_ends_the_whole_tree_and_nothing_else(launch):
         with stallguard.watch():
             time.sleep(900)
     """
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as bystander:
-        job = launch(source, timeout=4, abort_after=4, start_new_session=False, process_group=bystander.pid)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=os.setpgrp) as bystander:
+        join = partial(os.setpgid, 0, bystander.pid)
+        job = launch(source, timeout=4, abort_after=4, start_new_session=False, preexec_fn=join)
         assert job.finish() != 0
         assert bystander.poll() is None
 

@@ -51,6 +51,14 @@ HEALTHY = {
         saver.join()
     """,
     "goes_through_one_slow_call_after_another": "time.sleep(3)\n" * 5,
+    "builds_a_cache_that_it_did_not_find": """
+        try:
+            open("cache.bin")
+        except FileNotFoundError:
+            for _ in range(120):
+                open(sys.executable, "rb").read(50_000), time.sleep(0.1)
+    """,
+    "becomes_another_program": 'os.execvp("sleep", ["sleep", "12"])',
     "is_paused": """
         with guard.paused():
             guard.step()
@@ -65,6 +73,42 @@ def test_honest_work_is_left_alone(launch, name):
     job = launch(source, timeout=7, abort_after=7)
     job.ends_well()
     assert len(job.said) == 1
+
+
+@pytest.mark.parametrize(
+    "loop", ["for _ in guard.iterate(range(120)): rest()", "for _ in range(120): guard.step(), rest()"]
+)
+def test_a_parent_that_waits_for_its_forked_folds(launch, loop):
+    source = f"""
+        import multiprocessing, time, stallguard
+        def rest():
+            time.sleep(0.1)
+        def fold():
+            {loop}
+        with stallguard.watch() as guard:
+            child = multiprocessing.get_context("fork").Process(target=fold)
+            child.start(), child.join()
+    """
+    job = launch(source, timeout=7, abort_after=7)
+    assert job.finish() == 0
+    assert len(job.said) == 1
+
+
+def test_a_guard_with_no_with_block_is_idle_after_its_loop(launch):
+    source = """
+        import time, stallguard
+        guard = stallguard.watch()
+        def step():
+            guard.step(), time.sleep(0.1)
+        for _ in (batch for batch in guard.iterate(range(30))):
+            time.sleep(0.1)
+        for _ in range(30):
+            step()
+        time.sleep(10)
+    """
+    job = launch(source, timeout=5, abort_after=5)
+    job.ends_well()
+    assert job.record().ranks[0].failure is None
 
 
 def test_idle_time_after_an_exception_is_no_freeze(launch):

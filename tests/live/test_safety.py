@@ -218,6 +218,24 @@ def test_children_that_are_forked_or_spawned_do_not_disturb_the_parent(launch):
     assert len(job.watchdogs()) == 1
 
 
+def test_sampling_keeps_no_local_variable_alive(launch):
+    source = """
+        import gc, time, weakref, stallguard
+        class Activations:
+            pass
+        def step():
+            alive.add(activations := Activations())
+            time.sleep(0.05)
+        gc.disable()
+        alive = weakref.WeakSet()
+        with stallguard.watch() as guard:
+            for _ in guard.iterate(range(60)):
+                step()
+            assert len(alive) <= 1, len(alive)
+    """
+    launch(source).ends_well()
+
+
 def test_disabled_it_does_nothing(launch):
     job = launch(
         loop("import threading, atexit; atexit.register(lambda: print(threading.active_count()))"),

@@ -115,6 +115,8 @@ WORKER = ["_worker_loop (torch/utils/data/_utils/worker.py:1)", "_bootstrap (mul
 @pytest.mark.parametrize(
     ("text", "cause", "place"),
     [
+        (spy_text([ALL_REDUCE[0], "log_metrics (train.py:9)", *FIT], LOADER), "data_loading", "train.py:30"),
+        ('File "a.py", line 2, in <module>\n    with os.scandir(root) as found:\n', "user_code", "a.py:2"),
         (spy_text(LOADER), "data_loading", "train.py:30"),
         (spy_text(BACKWARD, LOADER, ["read (ssl.py:1)", "__getitem__ (data.py:7)", *WORKER]), "network", "data.py:7"),
         (
@@ -177,6 +179,12 @@ def test_a_dead_pin_memory_thread():
         + 'Thread 5 (idle): "QueueFeederThread"\n    _feed (multiprocessing/queues.py:1)\n'
     )
     assert "pin-memory thread, which is gone" in explain(parse_dump(text)).summary
+
+
+def test_a_path_that_the_terminal_cannot_spell():
+    dump, env = spy_text(["go (Zoë.py:4)"]), {"PYTHONIOENCODING": "ascii"}
+    assert "Zo\\xeb.py:4" in stallguard("explain", "-", input=dump, env=env).stdout
+    assert json.loads(stallguard("explain", "-", "--json", input=dump, env=env).stdout)["location"]["file"] == "Zoë.py"
 
 
 def test_refusals(tmp_path):

@@ -79,6 +79,21 @@ def test_uneven_data_needs_unequal_counts(short, long, cause):
     assert blame(judge_freeze(job(rank(0, WAITS, position=long), rank(1, BARRIER, position=short)))) == (cause, (1,))
 
 
+@pytest.mark.parametrize("short_rank", [0, 1])
+def test_unequal_counts_are_harmless_while_a_rank_works_after_the_fit(short_rank):
+    ended = [replace(at(ended=1, last_batches=12 + (n != short_rank)), in_fit=False) for n in range(2)]
+    exporting = rank(0, ON_SOCKET, seconds=9, position=ended[0])
+    assert judge_freeze(job(exporting, rank(1, BARRIER, seconds=9, position=ended[1]))) is None
+
+
+def test_a_rank_may_poll_for_as_long_as_a_peer_works():
+    sleeping = rank(1, replace(ON_SOCKET, cause=Cause.USER_CODE))
+    polling = replace(sleeping, stall=replace(sleeping.stall, polling=True))
+    assert judge_freeze(job(rank(0), polling)) is None
+    assert blame(judge_freeze(job(rank(0), sleeping))) == ("user_code", (1,))
+    assert blame(judge_freeze(job(rank(0, WAITS), polling))) == ("user_code", (1,))
+
+
 def test_one_call_spelt_twice_in_an_if_is_no_mismatch():
     def history(line):
         return (

@@ -18,6 +18,7 @@ from stallguard.model.text import listed, plain, sentence, size
 from stallguard.model.version import OLDEST, is_too_old
 from stallguard.outputs.console import WIDTH
 from stallguard.outputs.notify import Notifier
+from stallguard.probe.link import SET_PTRACER
 from stallguard.sensors import procfs
 from stallguard.sensors.gpu import GpuSensor
 from stallguard.sensors.stacks import py_spy_path, spy_on
@@ -27,7 +28,7 @@ _PATIENCE_SECONDS = 30
 _SHARED = ("nfs", "lustre", "gpfs", "ceph", "beegfs", "cifs", "fuse", "weka", "panfs")
 # Like the probe, it names who may trace it.
 _SLEEPER = (
-    "import ctypes,os,sys; getattr(ctypes.CDLL(None),'prctl',max)(0x59616D61,os.getppid(),0,0,0); "
+    f"import ctypes,os,sys; getattr(ctypes.CDLL(None),'prctl',max)({SET_PTRACER},os.getppid(),0,0,0); "
     "print(flush=True); input()"
 )
 

@@ -1,23 +1,17 @@
 """Verdicts on processes that died, ranks that raised, and records that just stop."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from stallguard.diagnosis.gpu import describe_gpu, gpu_fault
 from stallguard.diagnosis.job import JobEvidence, position_text
+from stallguard.diagnosis.libraries import PEER_GONE, WORKER_DIED
 from stallguard.model.incident import Cause, Finding, Incident, Kind, Outcome
 from stallguard.model.readings import Sample
 from stallguard.model.status import RankStatus
 from stallguard.model.text import duration, sentence, size
 
-# What a rank raises, or is sent, because a peer has gone.
-_ECHO = re.compile(
-    r"closed by peer|reset by peer|Broken pipe|gloo/transport|NCCL|Dist(Backend|Network|Store)Error"
-    r"|Horovod has been shut|HorovodInternalError|^KeyboardInterrupt|^SIGTERMException|^SystemExit"
-)
-_WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)")
 _TOGETHER_SECONDS = 0.25
 _SIGNAL_ADVICE = {
     "SIGTERM": "Something asked it to end: look at the scheduler's log for a time limit or a pre-emption.",
@@ -102,19 +96,21 @@ def job_outcome(job: JobEvidence, crash: Incident | None) -> Outcome:
 
 
 def _raised(job: JobEvidence) -> list[RankStatus]:
-    return [status for status in job.ranks if status.failure and not _ECHO.search(status.failure.exception)]
+    return [status for status in job.ranks if status.failure and not PEER_GONE.search(status.failure.exception)]
 
 
 def _earliest(statuses: list[RankStatus]) -> list[RankStatus]:
     """Those that went first on their own host; clocks of different hosts are never compared."""
 
     def moment(status: RankStatus) -> float:
-        if status.failure and not _ECHO.search(status.failure.exception):
+        if status.failure and not PEER_GONE.search(status.failure.exception):
             return status.failure.at
         return status.ending.at if status.ending else 0.0
 
     # One that heard a peer go before it was killed is not the first.
-    statuses = [each for each in statuses if not (each.failure and _ECHO.search(each.failure.exception))] or statuses
+    statuses = [
+        each for each in statuses if not (each.failure and PEER_GONE.search(each.failure.exception))
+    ] or statuses
     start: dict[str, float] = {}
     for status in statuses:
         start[status.host] = min(moment(status), start.get(status.host, moment(status)))
@@ -150,7 +146,7 @@ def _died(job: JobEvidence, dead: list[RankStatus]) -> Incident:
 
 
 def _worker_died(job: JobEvidence, status: RankStatus) -> Incident | None:
-    if not (status.failure and _WORKER_DIED.search(status.failure.exception)):
+    if not (status.failure and WORKER_DIED.search(status.failure.exception)):
         return None
     bus_error = "Bus error" in status.failure.exception
     advice = (

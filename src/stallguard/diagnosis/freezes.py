@@ -10,6 +10,7 @@ from stallguard.diagnosis.collectives import (
     grouped,
 )
 from stallguard.diagnosis.crashes import rank_failed
+from stallguard.diagnosis.deadlines import extension_bound
 from stallguard.diagnosis.job import JobEvidence, position_text
 from stallguard.diagnosis.local import COMPILED_STEP, RENDEZVOUS
 from stallguard.diagnosis.scene import place_of
@@ -58,7 +59,7 @@ def _proven(job: JobEvidence, waiting: list[RankStatus], holding: list[RankStatu
     if any(not status.failure for status in settled) and (failed := rank_failed(job, "freeze")):
         return replace(failed, evidence=(*failed.evidence, *describe_waiting(job, waiting)))
     gone = [status for status in job.ranks if status.ending or (status.stall and not status.position.in_fit)]
-    if len(settled) + len(gone) < len(job.ranks) or len(settled) < len(waiting):
+    if len({status.rank for status in (*settled, *gone)}) < len(job.ranks) or len(settled) < len(waiting):
         return None
     # A compiled step may be computing, and a rank outside its fit may be about to join.
     certain_wait = all(finding_of(status).collective not in (COMPILED_STEP, RENDEZVOUS) for status in settled)
@@ -83,7 +84,13 @@ def _overdue_holdout(job: JobEvidence, waiting: list[RankStatus], holding: list[
     helped = any(_stall(status).life for status in holding)
     if helped:
         overdue = [status for status in overdue if finding_of(status).cause not in (Cause.FILE_LOCK, Cause.USER_CODE)]
+    if any(not status.stall and not status.ending for status in job.ranks):
+        overdue = [status for status in overdue if not _may_await_a_peer(_stall(status))]
     return _blame(job, overdue, waiting, holding) if overdue else None
+
+
+def _may_await_a_peer(stall: Stall) -> bool:
+    return stall.polling and stall.finding.cause != Cause.NETWORK and stall.seconds < extension_bound(stall.deadline)
 
 
 def _blame(

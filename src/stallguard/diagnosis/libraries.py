@@ -1,4 +1,4 @@
-"""What frames mean. All knowledge of other libraries' stacks is the data in this file."""
+"""What other libraries' frames, commands and errors mean, as data in one place."""
 
 import re
 import sys
@@ -146,6 +146,17 @@ _TABLE: tuple[tuple[Mark, str | None, str], ...] = (
     (Mark.IMPORT, r"<frozen importlib", r"_find_and_load"),
 )
 _RULES = tuple((mark, re.compile(path) if path else None, re.compile(name)) for mark, path, name in _TABLE)
+
+HELPER_COMMANDS = ("wandb-core", "wandb-xpu", "gpu_stats", "resource_tracker", "torch_shm_manager", "compile_worker")
+COMPILER_COMMANDS = ("cc1", "nvcc", "ptxas", "cicc", "clang", "ninja")
+NETWORK_ERROR = re.compile(r"^(Connect\w*|URL|HTTP\w*|MaxRetry|NewConnection|EndpointConnection|SSL)Error|^gaierror")
+NETWORK_CALLS = frozenset({"urlopen", "urlretrieve", "create_connection", "download_url_to_file", "hf_hub_download"})
+# What a rank raises, or is sent, because a peer has gone.
+PEER_GONE = re.compile(
+    r"closed by peer|reset by peer|Broken pipe|gloo/transport|NCCL|Dist(Backend|Network|Store)Error"
+    r"|Horovod has been shut|HorovodInternalError|^KeyboardInterrupt|^SIGTERMException|^SystemExit"
+)
+WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)")
 
 # py-spy prints paths from the package down, so a pasted dump's libraries are known by name alone.
 _PACKAGES = frozenset(

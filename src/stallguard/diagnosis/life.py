@@ -3,7 +3,8 @@
 from itertools import takewhile
 
 from stallguard.diagnosis.gpu import draws_real_power
-from stallguard.diagnosis.libraries import Mark
+from stallguard.diagnosis.libraries import COMPILER_COMMANDS, Mark
+from stallguard.diagnosis.mechanisms import is_retry_loop
 from stallguard.diagnosis.scene import Scene
 from stallguard.diagnosis.trail import Actor, is_helper_process, is_worker, main_actor
 from stallguard.model.incident import Cause, Finding
@@ -12,10 +13,8 @@ from stallguard.model.stacks import Capture, Process, Stack, Thread
 _DATA_BYTES_PER_SECOND = 4096  # above the chatter of logs and heartbeats
 _CHATTER_DISCOUNT = 256  # stores, Horovod and trackers keep their connections busy while nothing gets done
 _DELEGATES = frozenset({Mark.QUEUE, Mark.EVENT, Mark.JOIN, Mark.FUTURE, Mark.WAITS_FOR_FEEDER, Mark.EXIT, Mark.NETWORK})
-_OUT_OF_PROCESS = frozenset(
-    {Mark.CHILD, Mark.PROCESS_POOL, Mark.FUTURE, Mark.QUEUE, Mark.LAUNCHER, Mark.WAITS_FOR_WORKER}
-)
-_COMPILERS = ("cc1", "nvcc", "ptxas", "cicc", "clang", "ninja")
+_AWAITS_CHILD = frozenset({Mark.CHILD, Mark.PROCESS_POOL, Mark.FUTURE, Mark.LAUNCHER})
+_OUT_OF_PROCESS = _AWAITS_CHILD | {Mark.QUEUE, Mark.WAITS_FOR_WORKER}
 _NEVER_WAITS_FOR_GPU = frozenset(Cause) - {Cause.UNKNOWN, Cause.USER_CODE}
 
 
@@ -26,7 +25,7 @@ def sign_of_life(scene: Scene, finding: Finding) -> str:
     if finding.cause == Cause.RENDEZVOUS:
         return ""  # it polls the store
     rate = _bytes_moved(scene, scene.earlier, finding) / scene.seconds_apart
-    if rate >= _DATA_BYTES_PER_SECOND and not scene.culprit.thread.handling and finding.cause != Cause.FILE_LOCK:
+    if rate >= _DATA_BYTES_PER_SECOND and not _retries(scene, finding):
         return "data is being read or written"
     if _compiler_works(scene):
         return "a compiler is at work"
@@ -88,8 +87,18 @@ def script_may_be_working(scene: Scene, finding: Finding, *, strict: bool) -> bo
 def polls(scene: Scene, finding: Finding) -> bool:
     """It goes round a loop that only waits, so a change of line is no progress."""
     in_while = any(loop.startswith("while") for loop in _loops(scene.culprit.stack)[:1])
-    retries = bool(scene.culprit.thread.handling) or finding.cause == Cause.FILE_LOCK
-    return retries or (in_while and scene.culprit.waits_in == "sleep")
+    return _retries(scene, finding) or (in_while and scene.culprit.waits_in == "sleep")
+
+
+def waits_for_guarded_child(scene: Scene) -> bool:
+    """The child is judged by its own watchdog. Ranks are left out, since one may have started the others."""
+    guarded = any(each.guarded and not is_worker(each) for each in scene.capture.processes[1:])
+    waits = scene.culprit.waits_in == "child" or bool(scene.culprit.doing & _AWAITS_CHILD)
+    return guarded and waits and scene.world_size == 1
+
+
+def _retries(scene: Scene, finding: Finding) -> bool:
+    return finding.cause == Cause.FILE_LOCK or bool(scene.culprit.thread.handling and is_retry_loop(scene.culprit))
 
 
 def _loops(stack: Stack) -> list[str]:
@@ -148,7 +157,9 @@ def _bytes_moved(scene: Scene, earlier: Capture, finding: Finding) -> int:
 
 
 def _compiler_works(scene: Scene) -> bool:
-    tools = [each for each in scene.capture.processes[1:] if any(name in each.command[:200] for name in _COMPILERS)]
+    tools = [
+        each for each in scene.capture.processes[1:] if any(name in each.command[:200] for name in COMPILER_COMMANDS)
+    ]
     if any(thread.running for each in tools for thread in each.threads):
         return True
     helpers = [each for each in scene.capture.processes if "compile_worker" in each.command]

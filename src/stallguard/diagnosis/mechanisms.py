@@ -2,7 +2,14 @@
 
 import re
 
-from stallguard.diagnosis.libraries import Mark, below_user, is_standard_library, package_of
+from stallguard.diagnosis.libraries import (
+    NETWORK_CALLS,
+    NETWORK_ERROR,
+    Mark,
+    below_user,
+    is_standard_library,
+    package_of,
+)
 from stallguard.diagnosis.scene import Scene, place_of
 from stallguard.diagnosis.trail import (
     Actor,
@@ -19,14 +26,12 @@ from stallguard.model.stacks import FileLock, Process
 from stallguard.model.text import duration, listed, shorten
 
 _TAKES_FILE_LOCK = re.compile(r"\b(flock|lockf)\(|F_SETLKW")
-_TAKES_LOCK = re.compile(r"^with (?P<held>[\w.\[\]]+)\b(?!\()|(?P<taken>[\w.\[\]]+)\.acquire\(")
+_TAKES_LOCK = re.compile(r"^with (?P<held>[\w.\[\]]+)(?=\s*[:,]|\s+as\b)|(?P<taken>[\w.\[\]]+)\.acquire\(")
 _PRINTS = re.compile(r"^print\(|std(out|err)\.(write|flush)\(")
 _PROMPTS = re.compile(r"(?<![\w.])input\(|sys\.stdin\b")
 _USES_SOCKET = re.compile(r"\.(recv|recv_into|recvfrom|sendall|connect|accept)\(")
 _RUNS_COMMAND = re.compile(r"\bos\.(system|wait\w*|popen)\(")
 _MATCHES_PATTERN = re.compile(r"\.(match|search|sub|findall|fullmatch)\(")
-_NETWORK_ERROR = re.compile(r"^(Connect\w*|URL|HTTP\w*|MaxRetry|NewConnection|EndpointConnection|SSL)Error|^gaierror")
-_NETWORK_CALLS = frozenset({"urlopen", "urlretrieve", "create_connection", "download_url_to_file", "hf_hub_download"})
 
 
 def file_lock(scene: Scene) -> Finding | None:
@@ -99,8 +104,8 @@ def network(scene: Scene) -> Finding | None:
     """It waits on a socket, or keeps retrying one."""
     actor = scene.culprit
     error = actor.thread.handling
-    retries = bool(_NETWORK_ERROR.match(error)) or (
-        is_retry_loop(actor) and not error and any(_NETWORK_CALLS.intersection(frame.calls) for frame in actor.stack)
+    retries = bool(NETWORK_ERROR.match(error)) or (
+        is_retry_loop(actor) and not error and any(NETWORK_CALLS.intersection(frame.calls) for frame in actor.stack)
     )
     on_socket = actor.waits_in == "socket" or Mark.NETWORK in actor.doing
     if actor.waits_in in ("", "poll") and not scene.spinning:

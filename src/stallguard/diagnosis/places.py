@@ -17,7 +17,7 @@ def tracker(scene: Scene) -> Finding | None:
     """Anything inside a tracker's code is logging, whatever it waits on."""
     stack = scene.culprit.stack
     frame = outermost(stack, Mark.TRACKER)
-    if frame is None:
+    if frame is None or Mark.COLLECTIVE in scene.culprit.doing:
         return None
     in_wandb = any(package_of(each) == "wandb" for each in stack)
     call = outermost(stack, Mark.TRACKER_LIFECYCLE) or frame

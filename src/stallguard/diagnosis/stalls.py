@@ -131,7 +131,7 @@ class StallTracker:
         finding = rules(scene)
         resumed = earlier and earlier.trail[0].process.state != "alive" == scene.trail[0].process.state
         current.excuse = life.excuse(scene)
-        if current.excuse or resumed:
+        if current.excuse or resumed or life.waits_for_guarded_child(scene):
             self.forgive(self._now)
         if sign := life.sign_of_life(scene, finding) or self._reaches_new_code(scene):
             current.life, current.life_at = sign, taken_at
@@ -173,6 +173,7 @@ class StallTracker:
             counts=not outside or life.is_known_wait(scene, finding, starting=starting),
             life=current.life if alive and (quiet_for < 3 or self.seconds >= deadline) else "",
             excuse=current.excuse,
+            polling=life.polls(scene, finding),
             stack=scene.culprit.stack[:40],
             collectives=scene.capture.collectives,
             notes=tuple(notes),

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from stallguard.diagnosis.libraries import Mark, below_user, marks, own_part, user_frame
+from stallguard.diagnosis.libraries import HELPER_COMMANDS, Mark, below_user, marks, own_part, user_frame
 from stallguard.model.stacks import Capture, Frame, Process, Stack, StackGroup, Thread
 from stallguard.model.text import shorten
 
 _WORKER_THREAD_NAME = "pt_data_worker"
 _PASSIVE = frozenset({Mark.QUEUE, Mark.EVENT, Mark.JOIN, Mark.FUTURE, Mark.SERVER})
-_HELPER_COMMANDS = ("wandb-core", "wandb-xpu", "gpu_stats", "resource_tracker", "torch_shm_manager", "compile_worker")
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def children(capture: Capture, parent: Process) -> list[Process]:
 
 
 def is_helper_process(process: Process) -> bool:
-    return any(name in process.command for name in _HELPER_COMMANDS)
+    return any(name in process.command for name in HELPER_COMMANDS)
 
 
 def is_worker(process: Process) -> bool:

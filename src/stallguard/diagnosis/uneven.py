@@ -17,10 +17,17 @@ _ADVICE = (
 def uneven_data(job: JobEvidence, waiting: Sequence[RankStatus]) -> Incident | None:
     """Some ranks have run out of batches, while others have more and wait for them."""
     peers = [status for status in job.ranks if status.position.fit == waiting[0].position.fit and not status.failure]
-    found = _shortfall(job, [(status, status.position.training) for status in peers]) or _shortfall(
-        job, [(status, status.position.evaluation) for status in peers]
-    )
-    return job.incident("freeze", *found, *describe_waiting(job, waiting)) if found else None
+    found = _shortfall(job, [(status, status.position.training) for status in peers])
+    if not found and any(status.position.evaluation.active for status in peers):
+        found = _shortfall(job, [(status, status.position.evaluation) for status in peers])
+    if not found:
+        return None
+    # Unequal counts do no harm unless they leave a rank waiting, or all of them.
+    short = {status.rank for status in found[0]}
+    stranded = any(status.position.in_fit and status.rank not in short for status in waiting)
+    if not stranded and len(waiting) < len(job.ranks):
+        return None
+    return job.incident("freeze", *found, *describe_waiting(job, waiting))
 
 
 def length_warning(job: JobEvidence) -> str:

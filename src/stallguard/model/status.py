@@ -51,6 +51,7 @@ class Stall(Struct, frozen=True, omit_defaults=True):
     counts: bool = True  # False outside a fit, where it matters only if a peer waits for it
     life: str = ""  # the current sign of life
     excuse: str = ""  # a debugger, a suspension, or paused()
+    polling: bool = False  # perhaps for something that a peer is working on
     stack: Stack = ()
     collectives: tuple[Collective, ...] = ()
     notes: tuple[str, ...] = ()  # evidence that holds whatever the cause, such as the GPU's state

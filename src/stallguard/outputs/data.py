@@ -1,5 +1,7 @@
 """The JSON that scripts read. These fields are promised; the record's own layout is not this."""
 
+import json
+
 import msgspec
 
 from stallguard.model.incident import Incident
@@ -45,7 +47,7 @@ def job_data(job: Job) -> dict[str, object]:
 
 
 def as_json(data: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(data)).decode()
+    return json.dumps(data, indent=2)
 
 
 def _rank_data(status: RankStatus, job: Job) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -23,7 +24,7 @@ def report(job: Job) -> RenderableType:
     for incident in job.incidents[-_MOST_INCIDENTS:]:
         state = "recovered after" if incident.recovered else "open for" if incident.open else "lasted"
         lasted = "" if incident.kind == "crash" else f", {state} {duration(incident.seconds)}"
-        stacks = os.path.join(job.folders[0], f"incident-{incident.number}", files.STACKS_TEXT)
+        stacks = str(files.incident_folder(Path(job.folders[0]), incident.number) / files.STACKS_TEXT)
         parts.append(
             Text(f"\nIncident {incident.number}: {incident.kind}, {incident.cause.value}{lasted}", style="bold")
         )

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from types import FrameType, TracebackType
 
-from stallguard.diagnosis.libraries import is_users
+from stallguard.diagnosis.libraries import Mark, frame_marks, is_users
 from stallguard.model.incident import Location
 from stallguard.model.stacks import Frame, Stack, Thread
 from stallguard.model.text import plain, shorten
@@ -27,13 +27,16 @@ _COLLECTION_IS_UNSAFE = (3, 11) <= sys.version_info < (3, 11, 9)
 
 
 def current_frames() -> dict[int, FrameType]:
-    if not (_COLLECTION_IS_UNSAFE and gc.isenabled()):
-        return sys._current_frames()
-    gc.disable()
+    """Of the other threads. Our own would make a cycle, which keeps their locals alive until a collection."""
+    if paused := _COLLECTION_IS_UNSAFE and gc.isenabled():
+        gc.disable()
     try:
-        return sys._current_frames()
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        return frames
     finally:
-        gc.enable()
+        if paused:
+            gc.enable()
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -122,7 +125,7 @@ def _polled_lock_file(innermost: FrameType, own_folders: tuple[str, ...]) -> str
     """A lock file that is polled is not open, so only the poller's variables know its name."""
     for frame in outward(innermost):
         file = frame.f_code.co_filename
-        if re.search(r"filelock|file_baton|portalocker|fasteners", file) and not is_users(file):
+        if Mark.FILE_LOCK in frame_marks(Frame(file, 0, frame.f_code.co_name)):
             lock = frame.f_locals.get("self")
             paths = (getattr(lock, name, None) for name in _LOCK_ATTRIBUTES)
             if path := next((each for each in paths if isinstance(each, str | PurePath)), None):

@@ -25,6 +25,7 @@ _EVALUATIONS = {
     "predict": "predict",
 }
 _UNWATCHED = Progress()
+_GENERATOR = 0x20  # inspect.CO_GENERATOR, without the import
 
 
 class BaseGuard:
@@ -68,7 +69,7 @@ class BaseGuard:
         self._maker = os.getpid()
         super().__init__()
         # A spawned DataLoader worker imports the script again, and may make a guard that it never uses.
-        if not getattr(getattr(sys.modules.get("multiprocessing"), "current_process", object)(), "_inheriting", False):
+        if not _own_process("_inheriting"):
             self._open()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -184,7 +185,7 @@ class Guard(BaseGuard):
         "test" or "predict", the pass counts as that."""
         own_fit = not self._is_in_fit()
         if own_fit:
-            self._begin(self, anchor=sys._getframe(1))
+            self._begin_at_caller()
         self._iterating += 1
         try:
             stage = _EVALUATIONS.get(self._phase)
@@ -196,8 +197,9 @@ class Guard(BaseGuard):
 
     def step(self) -> None:
         """Say that a step has ended, in a loop that does not use `iterate`."""
-        if self._fit is None:
-            self._begin(self, anchor=sys._getframe(1))
+        # A forked child has none of its parent's fits. One that is a daemon only works for it.
+        if not (self._session and self._fit in self._session.fits) and not (self._fit and _own_process("daemon")):
+            self._begin_at_caller()
         if self._iterating or self._phase in _EVALUATIONS or self._phase == "checkpoint":
             super().step()
         else:
@@ -212,6 +214,13 @@ class Guard(BaseGuard):
                 yield
         finally:
             self._phase = outer
+
+    def _begin_at_caller(self) -> None:
+        """Outside a `with` block, the fit lasts as long as the function that runs the loop."""
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_code.co_flags & _GENERATOR:  # a wrapper such as tqdm
+            frame = frame.f_back
+        self._begin(self, anchor=frame, has_end_hook=False)
 
     def _train(self, batches: Iterable[_Batch]) -> Iterator[_Batch]:
         progress = self._progress
@@ -238,6 +247,11 @@ class Guard(BaseGuard):
         finally:
             if self._progress is progress:
                 progress.evaluation_ends(contexts.BETWEEN_LOOPS)
+
+
+def _own_process(flag: str) -> bool:
+    """A flag of multiprocessing's object for this process."""
+    return bool(getattr(getattr(sys.modules.get("multiprocessing"), "current_process", object)(), flag, False))
 
 
 def _length(batches: Iterable[object]) -> int | None:

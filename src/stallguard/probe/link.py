@@ -12,9 +12,9 @@ from time import monotonic
 from stallguard.record.messages import Channel
 from stallguard.watchdog.launch import python_command
 
-_MOST_RESTARTS = 3
+MOST_RESTARTS = 3
 _SILENT_SECONDS = 30.0
-_SET_PTRACER = 0x59616D61
+SET_PTRACER = 0x59616D61
 
 
 class WatchdogLink:
@@ -38,7 +38,7 @@ class WatchdogLink:
     def allow_tracing(self) -> None:
         """Under Yama, a process must name whoever may read it from outside its ancestry."""
         if self._prctl and self.pid:
-            self._prctl(_SET_PTRACER, ctypes.c_ulong(self.pid), 0, 0, 0)
+            self._prctl(SET_PTRACER, ctypes.c_ulong(self.pid), 0, 0, 0)
 
     def is_silent(self) -> bool:
         """Call it often. Time in which this thread did not run either is not held against the watchdog."""
@@ -56,9 +56,9 @@ class WatchdogLink:
             os.close(self._pidfd)
         self._pidfd = self.pid = None
         self._restarts += 1
-        if self._restarts <= _MOST_RESTARTS:
+        if self._restarts <= MOST_RESTARTS:
             self._start()
-        return self._restarts <= _MOST_RESTARTS
+        return self._restarts <= MOST_RESTARTS
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()

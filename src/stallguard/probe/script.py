@@ -15,11 +15,12 @@ def watch_script() -> None:
     """The first Python and each new rank get a watchdog. Their helpers and workers are seen through it."""
     options = resolve_options(os.environ)
     rank = ",".join(os.environ.get(name, "") for name in _RANK_VARIABLES)
-    ancestor = os.environ.get("STALLGUARD_WATCHED")
+    pid, watched, watched_rank = os.environ.get("STALLGUARD_WATCHED", "").partition(" ")
+    covered = watched and watched_rank == rank and pid != str(os.getpid())  # the same pid has called exec
     helper = any(word.startswith("from multiprocessing") or "compile_worker" in word for word in sys.orig_argv)
-    if options.disabled or helper or ancestor == rank or os.name != "posix":
+    if options.disabled or helper or covered or os.name != "posix":
         return
-    os.environ["STALLGUARD_WATCHED"] = rank
+    os.environ["STALLGUARD_WATCHED"] = f"{os.getpid()} {rank}"
     from stallguard.probe.session import open_session
 
-    open_session(options, announce=ancestor is None, script=True)
+    open_session(options, announce=not watched, script=True)

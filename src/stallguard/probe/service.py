@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from stallguard.model import contexts
 from stallguard.probe import frames, torch_distributed
-from stallguard.probe.link import WatchdogLink
+from stallguard.probe.link import MOST_RESTARTS, WatchdogLink
 from stallguard.probe.queues import read_queues
 from stallguard.probe.relay import StoreRelay
 from stallguard.probe.safety import shielded, warn_once
@@ -72,7 +72,7 @@ class Service:
 
     @shielded
     def _revive(self) -> bool:
-        warn_once("watchdog", "the watchdog process died or stopped, and is started again. Training goes on.")
+        warn_once("watchdog", f"the watchdog died or stopped. It is restarted, {MOST_RESTARTS} times at most.")
         if self.link.restart():
             return True
         self._collections.close()

@@ -42,6 +42,7 @@ class Fit:
     model: object
     place: Place | None = None
     anchor: tuple[int, CodeType] | None = None  # a frame's id and code; the fit is over once it has left the stack
+    has_end_hook: bool = True  # so leaving the stack without it means an exception
     gpu_index: int | None = None
     loggers: list[object] = field(default_factory=list)
     queues: list[QueueSource] = field(default_factory=list)
@@ -128,6 +129,8 @@ class Session:
 
     def end(self, fit: Fit, error: BaseException | str | None = None) -> None:
         if fit not in self.fits:
+            if not self.fits:
+                self.progress.enter(self._outside)  # its loop may have gone on after it was given up
             return
         self.fits = [each for each in self.fits if each is not fit]
         if error is not None:
@@ -146,6 +149,7 @@ class Session:
 
     def leave_forked_child(self) -> None:
         atexit.unregister(self._at_exit)
+        self.fits = []
         self.progress.make_private()
         os.close(self._heartbeat_file)
         self._service.leave_forked_child()
@@ -164,16 +168,9 @@ class Session:
     def refresh(self) -> None:
         """Notice what no hook reports."""
         facts, fits = self.facts, self.fits
-        current = frames.current_frames()
-        for fit in fits:
-            if fit.thread not in current or not fit.is_on(current[fit.thread]):
-                self.end(fit, "an exception that ended its loop")  # Keras has no hook for one
+        self._notice_endings()
         if self._lone:
             self._find_job(None)
-        main = current.get(threading.main_thread().ident or 0)
-        facts.exiting |= not threading.main_thread().is_alive() or [
-            each.f_code.co_name for each in frames.outward(main)
-        ][-1:] == ["_shutdown"]
         if facts.exiting:
             self._note_uncaught()
             self.progress.cells[heartbeat.THREAD] = fits[-1].native_thread if fits else facts.pid
@@ -185,6 +182,14 @@ class Session:
         self.facts.folder = pulse.folder or self.facts.folder
         for mailbox in (self.series, self._wandb_series) if pulse.series else ():
             mailbox.put(pulse.series)
+
+    def _notice_endings(self) -> None:
+        fits, current, main = self.fits, frames.current_frames(), threading.main_thread()
+        for fit in fits:
+            if not (fit.thread in current and fit.is_on(current[fit.thread])):
+                self.end(fit, "an exception that ended its loop" if fit.has_end_hook else None)
+        outermost = [each.f_code.co_name for each in frames.outward(current.get(main.ident or 0))][-1:]
+        self.facts.exiting |= not main.is_alive() or outermost == ["_shutdown"]
 
     def _follow(self, fit: Fit) -> None:
         self._thread, self.progress.cells[heartbeat.THREAD] = fit.thread, fit.native_thread
@@ -260,10 +265,6 @@ def _stacks_file() -> int:
 
 
 _session: Session | None = None
-
-
-def current_session() -> Session | None:
-    return _session
 
 
 def open_session(options: Options, *, announce: bool = True, script: bool = False) -> Session:

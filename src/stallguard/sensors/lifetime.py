@@ -43,6 +43,10 @@ class Lifetime:
         by_terminal = int(fields[procfs.EXIT_CODE]) in (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
         return by_terminal or (self._witness is not None and procfs.stat(self._witness)[:1] == ["T"])
 
+    def runs_a_program(self) -> bool:
+        """False as soon as it is exiting, though a driver may make that take long."""
+        return bool(procfs.link(self.process.pid, "exe"))
+
     def _is_running(self) -> bool:
         with contextlib.suppress(psutil.Error):
             return self.process.is_running() and self.process.status() != psutil.STATUS_ZOMBIE

@@ -69,6 +69,7 @@ class Trainer:
             try:
                 received = self._channel.receive(None)
             except EOFError:
+                self._notice_exec()
                 return
             for message in received:
                 if isinstance(message, messages.Samples):
@@ -79,7 +80,18 @@ class Trainer:
                 elif isinstance(message, messages.Stacks | messages.Collectives):
                     self._answers.put(message)
 
+    def _notice_exec(self) -> None:
+        """The probe has gone, yet its process lives on as another program, which is not ours to judge."""
+        time.sleep(0.5)
+        if self.ended_at is None and not self.heartbeat.facts().leaving and self.lifetime.runs_a_program():
+            self._note_end(0)
+
     def _await_end(self) -> None:
-        self._wait_status = self.lifetime.wait()
+        wait_status = self.lifetime.wait()
+        if self.ended_at is None:
+            self._note_end(wait_status)
+
+    def _note_end(self, wait_status: int | None) -> None:
+        self._wait_status = wait_status
         self.ended_at = time.monotonic()
         self.news.set()
