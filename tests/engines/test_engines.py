@@ -35,7 +35,8 @@ def test_ray_with_lightning(launch):
         def train():
             digits.trainer(strategy=RayDDPStrategy(), plugins=[RayLightningEnvironment()]).fit(Model(), digits.loader())
         ray.init(num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
-        TorchTrainer(train, scaling_config=ScalingConfig(2), run_config=RunConfig(storage_path=os.getcwd())).fit()
+        workers = ScalingConfig(num_workers=2)
+        TorchTrainer(train, scaling_config=workers, run_config=RunConfig(storage_path=os.getcwd())).fit()
     """
     job = launch(source, before=ISOLATED, abort_after=20, env=RAY)
     assert job.finish() != 0
@@ -48,7 +49,7 @@ def test_horovod_is_restarted(launch):
     job = launch(
         RECIPES / "horovod/train.py", command=[RECIPES / "horovod/launch.sh"], before=ISOLATED, abort_after=20, env=env
     )
-    assert_restarted_from_its_checkpoint(job)
+    assert_restarted_from_its_checkpoint(job, same_job=False)
 
 
 @pytest.mark.skipif(shutil.which("slurmctld") is None, reason="needs SLURM and munge")

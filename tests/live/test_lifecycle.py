@@ -54,6 +54,7 @@ def test_an_abort_ends_the_whole_tree_and_nothing_else(launch):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=os.setpgrp) as bystander:
         join = partial(os.setpgid, 0, bystander.pid)
         job = launch(source, timeout=4, abort_after=4, start_new_session=False, preexec_fn=join)
+        assert os.waitid(os.P_PID, job.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT).si_code == os.CLD_KILLED
         assert job.finish() != 0
         assert bystander.poll() is None
 
@@ -166,6 +167,6 @@ def test_on_a_terminal_the_verdict_clears_a_progress_bar(launch, no_colour):
     shown = b""
     while b"Stacks" not in shown:
         shown += os.read(screen, 4096)
-    assert (b"\r\x1b[K" + (b"" if no_colour else b"\x1b[1m") + b"StallGuard: training is frozen") in shown
+    assert (b"\r\x1b[J" + (b"" if no_colour else b"\x1b[1m") + b"StallGuard: training is frozen") in shown
     os.close(screen)
     os.close(terminal)

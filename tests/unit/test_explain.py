@@ -15,7 +15,7 @@ from stallguard.diagnosis.dumps import explain
 from stallguard.outputs.console import verdict_text
 from stallguard.sensors.pasted import MOST_BYTES, DumpError, parse_dump
 from stallguard.sensors.stacks import py_spy_path
-from support.jobs import Job, stallguard, until
+from support.jobs import ROOT, Job, stallguard, until
 
 VICTIM = """
     import faulthandler, queue, signal, threading, urllib.request
@@ -191,6 +191,8 @@ def test_refusals(tmp_path):
     done = stallguard("explain", "-", input="it just hangs")
     assert (done.returncode, done.stdout) == (2, "")
     assert "No stack was found" in done.stderr
+    (own,) = (ROOT / "tests/records").glob("format-1/*/incident-1/stacks.txt")
+    assert "saved by StallGuard" in stallguard("explain", own).stderr
     with (tmp_path / "huge.log").open("wb") as huge:
         huge.truncate(MOST_BYTES + 1)
     assert "over 50 MB" in stallguard("explain", tmp_path / "huge.log").stderr

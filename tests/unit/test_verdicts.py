@@ -105,6 +105,11 @@ def test_one_call_spelt_twice_in_an_if_is_no_mismatch():
     assert blame(incident) == ("unknown", ())
 
 
+def test_the_headline_names_a_phase_of_the_users():
+    exporting = rank(0, ON_SOCKET, position=Position("export", 7, in_fit=True))
+    assert judge_freeze(job(exporting)).headline.endswith('in phase "export" at step 7 of epoch 0.')
+
+
 def test_the_absent_and_the_silent():
     assert blame(judge_freeze(job(rank(0, replace(WAITS, collective=RENDEZVOUS)), world=3))) == ("rendezvous", (1, 2))
     assert blame(judge_freeze(job(rank(0, WAITS), silent=[rank(1)]))) == ("host_lost", (1,))

@@ -53,6 +53,8 @@ def _processes(target: str) -> dict[int, int | None]:
     """Each pid with its rank, if that is known."""
     if target.isdecimal() and len(target) < 10:
         return {int(target): None}
+    if not os.path.isdir(target):
+        raise CommandError(f"{target} is neither a process id nor a folder.")
     job = load_job([Path(target)])
     if not (here := {each.process.pid: each.rank for each in job.ranks if is_alive(each.process)}):
         raise CommandError(

@@ -66,6 +66,7 @@ def explain(capture: Capture, earlier: Capture | None = None, seconds_apart: flo
         headline=f"if this job is frozen, its stacks {what}.",
         evidence=(*evidence, *_idle_threads(scenes)),
         ranks=at_fault,
+        number=1,
         step=None,
         seconds=0.0,
     )
@@ -98,7 +99,7 @@ def _idle_threads(scenes: Sequence[Scene]) -> list[str]:
         for scene in scenes
         for process in scene.capture.processes
         for thread in process.threads
-        if id(thread) not in on_trail and is_idle(Actor(process, thread))
+        if id(thread) not in on_trail and not thread.name.startswith("stallguard") and is_idle(Actor(process, thread))
     ]
     names = listed(dict.fromkeys(thread.name[:40] for thread in idle if thread.name), 5)
     return [f"Idle as usual: {counted(len(idle), 'other thread')}{names and f' ({names})'}."] if idle else []

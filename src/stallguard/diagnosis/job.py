@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from stallguard.model import contexts
 from stallguard.model.incident import Finding, Incident, Kind
 from stallguard.model.status import Position, RankStatus
 from stallguard.model.text import listed, rank_names, sentence
@@ -68,4 +69,6 @@ def position_text(position: Position) -> str:
     at = f"at step {position.step:,} of epoch {position.epoch:,}"
     if position.phase in ("test", "predict") or (position.phase == "validation" and not position.step):
         return f"at batch {max(position.evaluation.batch - 1, 0):,} of {position.phase}"
+    if position.phase not in contexts.PHASES.values():
+        return f'in phase "{position.phase}" {at}'
     return f"in validation {at}" if position.phase == "validation" else at

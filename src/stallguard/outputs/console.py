@@ -61,11 +61,12 @@ def relative(path: str, cwd: str) -> str:
 
 
 def for_terminal(text: str, *, colour: bool) -> str:
-    """Clear the line that a progress bar is drawn on, so that the text starts at the margin."""
+    """Clear the progress bars, and show the cursor, which Rich hides and an abort would leave hidden."""
     first, newline, rest = text.partition("\n")
     if colour:
         first = f"\x1b[1m{first}\x1b[0m"
-    return f"\r\x1b[K{first}{newline}{rest}\n"
+    # A second bar is drawn again one line up, so a verdict ends with a line to spare.
+    return f"\r\x1b[J{first}{newline}{rest}{newline}\x1b[?25h\n"
 
 
 def _field(label: str, paragraphs: Iterable[str]) -> list[str]:

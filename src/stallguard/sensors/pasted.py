@@ -84,6 +84,8 @@ def parse_dump(text: str) -> Capture:
         # A log shipper may have turned a whole traceback into one JSON string.
         escaped = '\\n  File \\"' in text or ("\\n    " in text[:100_000] and "\\nThread " in text)
         processes = _from_lines(text.replace("\\n", "\n").replace('\\"', '"') if escaped else text)
+    if not processes and "A '>' marks your own code" in text:
+        raise DumpError("These stacks were saved by StallGuard, and `stallguard report` shows their verdict.")
     if not processes:
         raise DumpError(
             "No stack was found in this text. Give it the output of `py-spy dump --subprocesses --pid PID`, "

@@ -42,12 +42,12 @@ class Watchdog:
         self._ending: Ending | None = None
         self._abort = Abort(self._trainer, self._voice, self._disk)
         self._series_at = self._death_seen_at = self._longest_stall = 0.0
-        self._join()
         facts = self._observer.facts
         if facts.announce and not facts.folder and facts.identity.rank == 0:
             self._voice.say(
                 f"StallGuard: watching this run, and recording to {relative(facts.options.directory, facts.cwd)}"
             )
+        self._join()
 
     def run(self) -> None:
         while self._trainer.ended_at is None:

@@ -59,8 +59,8 @@ class Voice:
 
 
 def _write(text: str) -> None:
-    if os.isatty(2):
-        text = for_terminal(text, colour=not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
+    if os.isatty(2) and os.environ.get("TERM") != "dumb":
+        text = for_terminal(text, colour=not os.environ.get("NO_COLOR"))
     else:
         text = ("\n" if "\n" in text else "") + text + "\n"  # a progress bar may have left its line open
     data = text.encode(errors="replace")
