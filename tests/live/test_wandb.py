@@ -86,6 +86,7 @@ def test_an_offline_run_delivers_every_key_that_the_panels_use(launch, wandb_ser
     assert wandb_server.summary()["stallguard/cause"] == "user_code"
     assert "is frozen" in wandb_server.files[wandb_server.summary()["stallguard/verdict"]["path"]]
 
+    pytest.importorskip("wandb", "0.28.2", "wandb-workspaces needs it")
     for loss in ("first", "second"):
         saved = stallguard("wandb-panels", "team/digits", "--loss", loss, env=online, cwd=tmp_path)
         assert "nw=stallguard" in saved.stdout, saved.stderr

@@ -55,6 +55,9 @@ class WandbServer(ThreadingHTTPServer):
         if operation == "CreateRunFiles":
             files = [{"name": name, "uploadUrl": f"{self.url}/files/{name}"} for name in given["files"]]
             return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
+        if operation == "RunUploadUrls":  # older clients
+            edges = [{"node": {"name": name, "url": f"{self.url}/files/{name}"}} for name in given["files"]]
+            return {"model": {"bucket": {"id": given["run"], "files": {"uploadHeaders": [], "edges": edges}}}}
         if operation == "UpsertView2":
             view = {**given, "id": given.get("id") or f"view-{len(self.views)}"}
             self.views[view["id"]] = view
