@@ -6,7 +6,7 @@ from typing import Any
 from stallguard.model import contexts
 from stallguard.probe.frames import caller_named
 from stallguard.probe.guard import BaseGuard
-from stallguard.probe.safety import shielded
+from stallguard.probe.safety import shielded, swallow
 
 _INFINITE_CARDINALITY = -1
 
@@ -37,10 +37,12 @@ class KerasHooks(BaseGuard):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._progress.epoch_begins(epoch, self._length, infinite=self._infinite)
 
-    @shielded
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._batch = batch
-        self._progress.step_begins(self._steps_before + batch, batch)
+        try:
+            self._batch = batch
+            self._progress.step_begins(self._steps_before + batch, batch)
+        except Exception as error:
+            swallow(error, "on_train_batch_begin")
 
     @shielded
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

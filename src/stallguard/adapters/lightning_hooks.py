@@ -7,12 +7,13 @@ from stallguard.adapters.lightning_loggers import LoggerFeed
 from stallguard.model import contexts
 from stallguard.probe.guard import BaseGuard
 from stallguard.probe.queues import checkpoint_queue
-from stallguard.probe.safety import shielded
+from stallguard.probe.safety import shielded, swallow
 
 
 class LightningHooks(BaseGuard):
     _loggers: LoggerFeed | None = None
     _log: Any = None
+    _first_step: int | None = None  # of the epoch, if each batch is one step
 
     @staticmethod
     def is_called_by(first_argument: object) -> bool:
@@ -35,14 +36,15 @@ class LightningHooks(BaseGuard):
         strategy = trainer.strategy
         per_node = getattr(strategy, "num_processes", 1) or 1
         world = per_node * trainer.num_nodes if hasattr(strategy, "num_processes") else 1
-        self._loggers = LoggerFeed(trainer)
+        feed = LoggerFeed(trainer)
+        self._loggers, self._first_step = feed if feed.active else None, None
         self._begin(
             module,
             place=(trainer.node_rank * per_node + trainer.local_rank, world) if world > 1 else None,
             gpu_index=strategy.root_device.index if strategy.root_device.type == "cuda" else None,
             loggers=list(trainer.loggers),
             queues=[partial(checkpoint_queue, strategy.checkpoint_io)],
-            on_verdict=self._loggers.hear,
+            on_verdict=feed.hear,
         )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -65,17 +67,33 @@ class LightningHooks(BaseGuard):
 
     @shielded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._first_step = None
         self._progress.epoch_begins(trainer.current_epoch, trainer.num_training_batches)
 
-    @shielded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._progress.step_begins(trainer.global_step, batch_idx)
+        try:
+            first = self._first_step
+            step = self._ask_trainer(trainer, pl_module, batch_idx) if first is None else first + batch_idx
+            self._progress.step_begins(step, batch_idx)
+        except Exception as error:
+            swallow(error, "on_train_batch_start")
 
-    @shielded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._progress.step_ends(last=trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches)
-        if self._loggers and self._loggers.active and self._fit and self._session:
-            self._loggers.after_step(self._session.series.take)
+        try:
+            self._progress.step_ends(last=batch_idx == self._last_batch or self._batches.is_last_batch)
+            if self._loggers and self._fit and self._session:
+                self._loggers.after_step(self._session.series.take)
+        except Exception as error:
+            swallow(error, "on_train_batch_end")
+
+    def _ask_trainer(self, trainer: Any, module: Any, batch_idx: int) -> int:
+        """The Trainer's properties cost more than the rest of a hook, so they are read once an epoch if they can be."""
+        step: int = trainer.global_step
+        if module.automatic_optimization and trainer.accumulate_grad_batches == 1:
+            self._first_step = step - batch_idx
+        self._last_batch = trainer.num_training_batches - 1
+        self._batches = getattr(trainer.fit_loop.epoch_loop, "batch_progress", trainer)
+        return step
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._progress.epoch_ends()

@@ -17,7 +17,7 @@ class LoggerFeed:
         ]
         self._verdicts: deque[tuple[Incident, str]] = deque(maxlen=20)
         self._told: set[int] = set()
-        self.active = bool(self._loggers and trainer.log_every_n_steps)
+        self.active = bool(self._loggers)
 
     def hear(self, incident: Incident, text: str) -> None:
         """Called from a thread of ours. Loggers are not thread-safe, but a frozen trainer is not using them."""
@@ -29,7 +29,7 @@ class LoggerFeed:
         trainer = self._trainer
         # The step at which Lightning is about to log the user's own metrics.
         step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step - 1)
-        if (step + 1) % trainer.log_every_n_steps == 0 and trainer.is_global_zero:
+        if trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0 and trainer.is_global_zero:
             if series := take_series():
                 self._each_logger(lambda logger: logger.log_metrics(dict(series), step=step))
             self.log_verdicts()

@@ -77,7 +77,7 @@ class BaseGuard:
         return {name: value for name, value in vars(self).items() if name not in self._NOT_COPIED}
 
     _NOT_COPIED = frozenset(
-        {"_progress", "_session", "_fit", "_log", "log_dict", "_model", "model", "params", "_loggers"}
+        {"_progress", "_session", "_fit", "_log", "log_dict", "_model", "model", "params", "_loggers", "_batches"}
     )
 
     def step(self) -> None:

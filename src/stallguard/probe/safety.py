@@ -25,6 +25,13 @@ def warn_once(topic: str, message: str) -> None:
             writer.join(0.1)
 
 
+def swallow(error: Exception, where: str) -> None:
+    """For a hook that runs at every step, where `shielded` would cost as much as the hook itself."""
+    if os.environ.get("STALLGUARD_STRICT"):
+        raise error
+    warn_once("error", f"internal error in {where} ({error!r}). Training goes on.")
+
+
 def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | None]:
     """Ctrl-C and SystemExit pass through."""
 
@@ -33,9 +40,7 @@ def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if os.environ.get("STALLGUARD_STRICT"):
-                raise
-            warn_once("error", f"internal error in {function.__name__} ({error!r}). Training goes on.")
+            swallow(error, function.__name__)
             return None
 
     return call

@@ -113,12 +113,13 @@ class Observer:
         steady = last(self._meter.slices, 20.0) or recent
         if recent and not recent.steps:
             recent = steady
+        flowing = recent if position.in_fit and not stall else None  # a stall is no step time
         sample = Sample(
             time.time(),
             position.step,
             position.epoch,
             position.phase,
-            step_seconds=round(recent.step_seconds, 6) if recent and recent.steps and position.in_fit else None,
+            step_seconds=round(flowing.step_seconds, 6) if flowing and flowing.steps else None,
             data_share=round(steady.spent("data") / steady.seconds, 3) if steady and position.in_fit else None,
             stalled_seconds=round(stall.seconds, 1) if stall and stall.counts and not stall.excuse else 0.0,
             backlog=self._deepest_queue,
