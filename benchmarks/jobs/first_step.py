@@ -22,8 +22,8 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
-model = Model()
+model, loader = Model(), torch.utils.data.DataLoader(torch.ones(1, 4))
 model.configure_optimizers()  # its first call imports much of torch
 began = time.perf_counter()
 quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-lightning.Trainer(callbacks=callbacks(lightning.Callback), max_steps=1, **quiet).fit(model, [torch.ones(4)])
+lightning.Trainer(callbacks=callbacks(lightning.Callback), max_steps=1, **quiet).fit(model, loader)

@@ -32,8 +32,10 @@ def job(*ranks, world=None, silent=()):
 
 def record(directory, statuses, samples=(), incidents=()):
     """Write a job as its watchdogs would have. Returns its folder."""
+    folder = RankWriter.claim(directory, statuses[0].identity).job
     for status in statuses:
-        writer = RankWriter.claim(directory, status.identity)
+        writer = RankWriter(folder, status.rank)
+        writer.folder.mkdir(exist_ok=True)
         writer.start(
             files.Started(files.FORMAT, "0", status.identity, 1, 1.7e9, "node", "train.py", ProcessId(), ProcessId())
         )
@@ -42,4 +44,4 @@ def record(directory, statuses, samples=(), incidents=()):
             files.append_lines(writer.folder / files.SAMPLES, samples)
             for incident in incidents:
                 writer.note(files.IncidentNoted(1.7e9, incident))
-    return writer.job
+    return folder

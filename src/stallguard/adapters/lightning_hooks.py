@@ -80,7 +80,7 @@ class LightningHooks(BaseGuard):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         try:
-            self._progress.step_ends(last=batch_idx == self._last_batch or self._batches.is_last_batch)
+            self._progress.step_ends(batch_idx == self._last_batch or self._batches.is_last_batch)
             if self._loggers and self._fit and self._session:
                 self._loggers.after_step(self._session.series.take)
         except Exception as error:

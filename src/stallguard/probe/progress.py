@@ -45,7 +45,7 @@ class Progress(Heartbeat):
         self.enter(self._next_step)
         self._next_step = contexts.STEP
 
-    def step_ends(self, *, last: bool = False) -> None:
+    def step_ends(self, last: bool = False) -> None:
         if last:
             self._loop_ends(TRAINING)
         self.enter(contexts.EPOCH_TAIL if last else contexts.FETCH)
