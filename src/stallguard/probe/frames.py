@@ -10,30 +10,36 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from types import FrameType, TracebackType
+from typing import TypeVar
 
 from stallguard.diagnosis.libraries import Mark, frame_marks, is_users
 from stallguard.model.incident import Location
 from stallguard.model.stacks import Frame, Stack, Thread
 from stallguard.model.text import plain, shorten
 
+_Value = TypeVar("_Value")
 _MOST_FRAMES = 200
 _LOCK_ATTRIBUTES = ("lock_file", "lock_file_path", "filename", "path")
 _LOCK_NAME = re.compile(r"(?<![bc])lock", re.I)
-# Before 3.11.9, a collection that starts inside _current_frames can deadlock the interpreter.
+# Before 3.11.9, a collection that starts inside _current_frames or _current_exceptions can deadlock the interpreter.
 _COLLECTION_IS_UNSAFE = (3, 11) <= sys.version_info < (3, 11, 9)
 
 
 def current_frames() -> dict[int, FrameType]:
-    """Of the other threads. Our own would make a cycle, which keeps their locals alive until a collection."""
+    return _of_other_threads(sys._current_frames)
+
+
+def _of_other_threads(read: Callable[[], dict[int, _Value]]) -> dict[int, _Value]:
+    """Our own frame would make a cycle, which keeps the other threads' locals alive until a collection."""
     if paused := _COLLECTION_IS_UNSAFE and gc.isenabled():
         gc.disable()
     try:
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]
-        return frames
+        found = read()
+        found.pop(threading.get_ident(), None)
+        return found
     finally:
         if paused:
             gc.enable()
@@ -61,7 +67,7 @@ def stack_of(frame: FrameType | None) -> Stack:
 
 def all_threads(own_folders: tuple[str, ...]) -> tuple[Thread, ...]:
     known = {thread.ident: thread for thread in threading.enumerate()}
-    handled: dict[int, object] = getattr(sys, "_current_exceptions", dict)()
+    handled: dict[int, object] = _of_other_threads(getattr(sys, "_current_exceptions", dict))
     threads = []
     for ident, frame in current_frames().items():
         thread = known.get(ident)
