@@ -51,7 +51,7 @@ def dump(folder, megabytes):
 CASES = {
     "Read and merge a frozen job's ranks": (merge, 1024),
     "`report --html`, by samples (10,800 a day)": (report, 7560),
-    "`explain`, by MB of stacks": (dump, 4),
+    "`explain`, by MB of stacks": (dump, 2),
 }
 
 if __name__ == "__main__":

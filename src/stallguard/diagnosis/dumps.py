@@ -23,7 +23,9 @@ def split_into_ranks(capture: Capture) -> list[Capture]:
     processes = [each for each in capture.processes if any(thread.stack for thread in each.threads)]
     leaders = [each for each in processes if not (is_worker(each) or _serves(each) or _launches(each))]
     training = [each for each in leaders if any(_DISTRIBUTED & marks(thread.stack) for thread in each.threads)]
-    siblings = [each for each in leaders if each in training or any(_are_peers(each, other) for other in training)]
+    # A rank that is stuck in plain code shows no framework, but it runs what its peers run.
+    roots = set(map(_root, training))
+    siblings = [each for each in leaders if roots and (each.rank is not None or _root(each) in roots)]
     heads = siblings or (leaders if len({each.parent for each in leaders}) == 1 else leaders[:1]) or processes[:1]
     heads = heads or list(capture.processes[:1])
     by_pid = {each.pid: each for each in capture.processes}
@@ -80,12 +82,8 @@ def _launches(process: Process) -> bool:
     return Mark.LAUNCHER in main_actor(process).doing
 
 
-def _are_peers(process: Process, rank: Process) -> bool:
-    """A rank that is stuck in plain code shows no framework, but it runs what its peers run."""
-    if process.rank is not None:
-        return True
-    roots = [training_actor(Capture((each,))).stack[-1:] for each in (process, rank)]
-    return [(frame.file, frame.function) for frame in roots[0]] == [(frame.file, frame.function) for frame in roots[1]]
+def _root(process: Process) -> tuple[tuple[str, str], ...]:
+    return tuple((frame.file, frame.function) for frame in training_actor(Capture((process,))).stack[-1:])
 
 
 def _label(process: Process, index: int) -> str:

@@ -196,6 +196,7 @@ def library_path(file: str) -> str | None:
     return path
 
 
+@lru_cache(maxsize=4096)
 def is_ours(file: str) -> bool:
     return bool(_OURS.search(file.replace("\\", "/")))
 

@@ -54,7 +54,7 @@ class Location(Struct, frozen=True):
         return cls(frame.file, frame.line, frame.function, frame.code) if frame else None
 
 
-class Finding(Struct, frozen=True, omit_defaults=True):
+class Finding(Struct, frozen=True, omit_defaults=True, gc=False):
     """What one rank's own evidence says, before the other ranks are heard."""
 
     cause: Cause

@@ -29,7 +29,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     bytes_moved: int = 0  # over that connection
 
 
-class Thread(Struct, frozen=True, omit_defaults=True):
+class Thread(Struct, frozen=True, omit_defaults=True, gc=False):
     id: int = 0
     name: str = ""
     stack: Stack = ()
@@ -56,7 +56,7 @@ class FileLock(Struct, frozen=True, omit_defaults=True):
 ProcessState = Literal["alive", "stopped", "traced", "dead"]
 
 
-class Process(Struct, frozen=True, omit_defaults=True):
+class Process(Struct, frozen=True, omit_defaults=True, gc=False):
     pid: int = 0
     parent: int | None = None
     command: str = ""
@@ -72,7 +72,7 @@ class Process(Struct, frozen=True, omit_defaults=True):
     locks: tuple[FileLock, ...] = ()  # those it waits for
 
 
-class Collective(Struct, frozen=True, omit_defaults=True):
+class Collective(Struct, frozen=True, omit_defaults=True, gc=False):
     """One entry of PyTorch's flight recorder."""
 
     group: str

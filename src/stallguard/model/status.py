@@ -28,7 +28,7 @@ class Loop(Struct, frozen=True, omit_defaults=True):
     last_batches: int = 0  # in the last pass that ended
 
 
-class Position(Struct, frozen=True, omit_defaults=True):
+class Position(Struct, frozen=True, omit_defaults=True, gc=False):
     phase: str = "startup"
     step: int = 0
     epoch: int = 0
@@ -39,7 +39,7 @@ class Position(Struct, frozen=True, omit_defaults=True):
     evaluation: Loop = Loop()
 
 
-class Stall(Struct, frozen=True, omit_defaults=True):
+class Stall(Struct, frozen=True, omit_defaults=True, gc=False):
     """A rank that has shown no progress for some seconds. That alone is no incident."""
 
     id: int
@@ -93,7 +93,7 @@ class ProcessId(Struct, frozen=True):
 AbortStage = Literal["", "saving", "killing"]
 
 
-class RankStatus(Struct, frozen=True, omit_defaults=True):
+class RankStatus(Struct, frozen=True, omit_defaults=True, gc=False):
     identity: Identity
     format: int
     serial: int = 0  # rises with each write: how peers tell silence without comparing clocks
