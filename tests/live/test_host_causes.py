@@ -176,6 +176,16 @@ FAULTS = {
         for batch in guard.iterate(DataLoader(range(99), num_workers=2, collate_fn=collate)):  # culprit
             time.sleep(0.01)
     """)),
+    "worker_rereads_a_corrupt_file": ("data_loading", ["tries again"], TORCH + textwrap.dedent("""
+        def collate(items):
+            while items == [20]:  # culprit
+                try:
+                    return int(open(sys.executable, "rb").read(9000))  # culprit
+                except ValueError:  # culprit
+                    time.sleep(0.3)  # culprit
+        for batch in guard.iterate(DataLoader(range(99), num_workers=2, collate_fn=collate)):
+            time.sleep(0.01)
+    """)),
     "worker_waits_on_a_socket": ("network", ["DataLoader worker", "127.0.0.1:"], TORCH + textwrap.dedent("""
         server = silent_server()
         def collate(items):

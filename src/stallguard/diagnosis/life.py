@@ -98,7 +98,10 @@ def waits_for_guarded_child(scene: Scene) -> bool:
 
 
 def _retries(scene: Scene, finding: Finding) -> bool:
-    return finding.cause == Cause.FILE_LOCK or bool(scene.culprit.thread.handling and is_retry_loop(scene.culprit))
+    """Bytes that a failing attempt reads again and again are no progress. Of a worker, only the source tells."""
+    actor = scene.culprit
+    failed = actor.thread.handling or (actor.line and any(block.startswith("except") for block in actor.line.blocks))
+    return finding.cause == Cause.FILE_LOCK or bool(failed and is_retry_loop(actor))
 
 
 def _loops(stack: Stack) -> list[str]:

@@ -1,8 +1,11 @@
 """Reading what the ranks of a job have published."""
 
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from stallguard.model.stacks import Capture
 from stallguard.model.status import RankStatus
@@ -17,7 +20,16 @@ def encode_status(status: RankStatus) -> str:
 
 
 def decode_status(content: bytes | str | None) -> RankStatus | None:
-    return files.decode(content, _status_decoder)
+    status = files.decode(content, _status_decoder)
+    if status and (stall := status.stall):
+        return replace(status, stall=replace(stall, stack=_shared(stall.stack), collectives=_shared(stall.collectives)))
+    return status
+
+
+@lru_cache(maxsize=64)
+def _shared(value: Any) -> Any:
+    """Most ranks of a large job stand at one place, so the leader keeps one copy of it."""
+    return value
 
 
 def read_status(job: Path, rank: int) -> RankStatus | None:
