@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from common import ROOT, running, table
 
-WATCH_SECONDS = 75
+WATCH_SECONDS = 60
 FAULTS = {
     "socket in a worker": "network|socket|recv",
     "GIL held": "GIL|regular expression",
@@ -49,6 +49,6 @@ def trial(setup, fault):
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(4) as pool:
         rows = list(pool.map(lambda pair: trial(*pair), [(setup, fault) for setup in SETUPS for fault in FAULTS]))
     table("Freezes", ["Tool", "Fault", "Noticed", "Right cause", "Right rank", "Right line"], rows)

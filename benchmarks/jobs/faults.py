@@ -21,8 +21,11 @@ def begins(fault):
 
 
 class Data(digits.Digits):
+    served = 0
+
     def __getitem__(self, index):
-        if index == 401 and begins("socket in a worker"):
+        self.served += 1
+        if self.served == 400 and begins("socket in a worker"):
             server = loops.silent_server()
             socket.create_connection(server.getsockname()).recv(1)  # socket in a worker
         return super().__getitem__(index)
