@@ -143,6 +143,18 @@ def test_a_rate_limit_is_a_backlog_that_clears(launch, wandb_server):
     job.ends_well()
 
 
+def test_a_slow_server_holds_up_neither_training_nor_the_verdict(launch, wandb_server):
+    job = launch(script(PAUSING.format(arguments="")), env=wandb_server.env, timeout=6)
+    job.wait_for_output("watching")
+    wandb_server.delay = 20
+    job.verdict()
+    job.release()
+    job.wait_for_output("training resumed")
+    wandb_server.delay = 0
+    assert job.finish() == 0
+    assert user_rows(wandb_server) == [(step, step) for step in range(60)]
+
+
 def test_a_finish_that_hangs_cites_the_log(launch, wandb_server):
     body = """
         warm_up(guard, 200)

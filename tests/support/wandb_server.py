@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -15,7 +16,7 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.calls, self.streams, self.files, self.views = [], [], {}, {}
-        self.stream_status = 200
+        self.stream_status, self.delay = 200, 0
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     @property
@@ -92,6 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, content, status, reply = self.server, self.body(), 200, {}
+        time.sleep(server.delay)
         if self.path == "/graphql":
             request = json.loads(content)
             named = re.search(r"(?:query|mutation) +(\w+)", request["query"])
