@@ -75,6 +75,18 @@ def test_a_death_is_a_crash_with_its_last_state(launch, death, name):
     assert all(word in words(incident) for word in (name, "MiB", "cgroup"))
 
 
+def test_a_workers_death_is_seen_through_the_exception_that_wraps_it(launch):
+    source = """
+        import stallguard
+        with stallguard.watch():
+            try:
+                raise RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed.")
+            except RuntimeError as error:
+                raise TypeError("unsupported callable") from error
+    """
+    assert launch(source).verdict("crash").summary == "Training lost a DataLoader worker."
+
+
 def test_a_record_that_just_stops_has_vanished(launch, gpu):
     source = """
         import os, stallguard

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from types import CodeType, FrameType
 
-from stallguard.diagnosis.libraries import is_known_package, library_path
+from stallguard.diagnosis.libraries import WORKER_DIED, is_known_package, library_path
 from stallguard.model import contexts
 from stallguard.model.beat import Facts
 from stallguard.model.incident import Incident
@@ -222,6 +222,9 @@ class Session:
     def _failure(self, error: BaseException | str) -> Failure:
         if isinstance(error, str):
             return Failure(error, at=monotonic())
+        # torch raises a worker's death from a signal handler, at any line, so other code may have wrapped it.
+        if error.__context__ and WORKER_DIED.search(frames.describe_error(error.__context__)):
+            error = error.__context__
         words = redact(frames.describe_error(error), self.facts.options.notify)
         return Failure(words, frames.raised_at(error.__traceback__, self.facts.own_folders), monotonic())
 
