@@ -134,13 +134,29 @@ def test_waiting_for_a_peers_honest_work_is_no_incident(launch):
 @pytest.mark.healthy
 def test_a_job_whose_ranks_are_all_suspended(launch):
     body = """
-        for number in guard.iterate(range(200)):
+        for number in guard.iterate(range(900)):
             step()
             if number == 50:
                 os.system(f"(sleep 25; kill -CONT {os.getpid()}) &")
                 os.kill(os.getpid(), 19)
     """
     launch(script(body), command=torchrun(), abort_after=6).ends_well()
+
+
+@pytest.mark.healthy
+@pytest.mark.parametrize("last_step", [1300, 1450, 1600])  # the leader reads a healthy job once in 9 s
+def test_a_rank_that_has_stopped_polling_is_not_blamed_when_the_leader_pauses(launch, last_step):
+    body = f"""
+        for number in guard.iterate(range({last_step} + 1)):
+            time.sleep(0.02 if rank == 0 or number < 50 else 0)
+            while rank == 1 and number == 50 and not os.path.exists("exported"):
+                time.sleep(0.2)
+            if number == {last_step} and rank == 0:
+                open("exported", "w").close()
+                time.sleep(6)
+        dist.barrier()
+    """
+    launch(script(body), command=torchrun(), abort_after=20).ends_well()
 
 
 def test_another_rank_takes_over_when_the_leader_falls_silent(launch):

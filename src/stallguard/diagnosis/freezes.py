@@ -80,17 +80,24 @@ def _overdue_holdout(job: JobEvidence, waiting: list[RankStatus], holding: list[
         return uneven
     awaited = any(_stall(status).seconds >= _stall(status).deadline for status in waiting)
     overdue = [status for status in holding if _stall(status).overdue and (_stall(status).counts or awaited)]
-    # It may poll for a file or a lock that a peer is honestly working on.
-    helped = any(_stall(status).life for status in holding)
-    if helped:
-        overdue = [status for status in overdue if finding_of(status).cause not in (Cause.FILE_LOCK, Cause.USER_CODE)]
-    if any(not status.stall and not status.ending for status in job.ranks):
-        overdue = [status for status in overdue if not _may_await_a_peer(_stall(status))]
+    overdue = _not_awaiting_a_peer(job, overdue)
     return _blame(job, overdue, waiting, holding) if overdue else None
 
 
-def _may_await_a_peer(stall: Stall) -> bool:
-    return stall.polling and stall.finding.cause != Cause.NETWORK and stall.seconds < extension_bound(stall.deadline)
+def _not_awaiting_a_peer(job: JobEvidence, overdue: list[RankStatus]) -> list[RankStatus]:
+    """A rank may wait for a file or a lock that a peer is honestly working on."""
+    stalls = [
+        each.stall for each in job.ranks if not each.ending and not (each.stall and each.stall.finding.collective)
+    ]
+    seen_working = any(stall and stall.life for stall in stalls)
+    may_be_working = any(not stall or (stall.counts and not stall.overdue and not stall.polling) for stall in stalls)
+
+    def awaits(stall: Stall) -> bool:
+        cause = stall.finding.cause
+        polls = stall.polling and cause != Cause.NETWORK and stall.seconds < extension_bound(stall.deadline)
+        return (seen_working and cause in (Cause.FILE_LOCK, Cause.USER_CODE)) or (may_be_working and polls)
+
+    return [status for status in overdue if not awaits(_stall(status))]
 
 
 def _blame(
@@ -102,7 +109,10 @@ def _blame(
 
     # Ranks that stand on the same line are at fault together, whichever deadline came first.
     groups = grouped([(status, kind(status)) for status in holding])
-    lead = min(suspects, key=lambda status: finding_of(status).cause in (Cause.UNKNOWN, Cause.FILE_LOCK))
+    lead = min(
+        suspects,
+        key=lambda status: (finding_of(status).cause in (Cause.UNKNOWN, Cause.FILE_LOCK), _stall(status).polling),
+    )
     blamed = groups.pop(kind(lead))
     others = [job.says(group, finding_of(group[0]).predicate) for group in list(groups.values())[:3]]
     evidence = [*describe_waiting(job, waiting, job.names(blamed)), *others]

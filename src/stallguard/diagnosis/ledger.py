@@ -9,6 +9,7 @@ from stallguard.diagnosis.crashes import judge_crash
 from stallguard.diagnosis.freezes import is_excused, judge_freeze
 from stallguard.diagnosis.job import JobEvidence
 from stallguard.model.incident import Cause, Incident
+from stallguard.model.status import Stall
 
 _CLEAR_SECONDS = {"slowdown": 15.0, "backlog": 5.0}
 _RESUME_SECONDS = 5.0  # the ranks of a resumed job do not all say so at once
@@ -22,6 +23,7 @@ class Ledger:
         self.incidents: dict[int, Incident] = {}
         self.frozen_now = False  # the open freeze is confirmed by the latest evidence
         self._excused_until = 0.0
+        self._excused: dict[int, Stall] = {}
         self._began: dict[int, float] = {}
         self._last_seen: dict[int, float] = {}
         self._stalls: dict[int, int] = {}  # rank to stall id, from a freeze until training goes on
@@ -55,9 +57,7 @@ class Ledger:
         return bool(self._stalls) or any(each.kind == "crash" for each in self.incidents.values())
 
     def _update_freeze(self, job: JobEvidence, now: float, unix_time: float) -> None:
-        if is_excused(job):
-            self._excused_until = now + _RESUME_SECONDS
-        verdict, current = judge_freeze(job) if now >= self._excused_until else None, self.freeze
+        verdict, current = None if self._rests_on_an_excuse(job, now) else judge_freeze(job), self.freeze
         stalls = {status.rank: status.stall.id for status in job.ranks if status.stall}
         if current and not self._stalls:
             self._stalls = stalls
@@ -78,6 +78,15 @@ class Ledger:
             self._open(verdict, now, unix_time)
             self._stalls = stalls
         self.frozen_now = verdict is not None and self.freeze is not None
+
+    def _rests_on_an_excuse(self, job: JobEvidence, now: float) -> bool:
+        """What a rank said while the job was suspended or paused counts only once it has said so anew."""
+        stalls = {status.rank: status.stall for status in job.ranks if status.stall and not status.ending}
+        if is_excused(job):
+            self._excused_until = now + _RESUME_SECONDS
+        if now < self._excused_until:
+            self._excused = stalls
+        return any(self._excused.get(rank) == stall for rank, stall in stalls.items())
 
     def _update_conditions(self, job: JobEvidence, now: float, unix_time: float) -> None:
         found = {(each.kind, each.topic): each for each in judge_conditions(job)}

@@ -27,6 +27,7 @@ from stallguard.watchdog.workers import Worker
 
 _TICK_SECONDS = 1.25  # the probe's report, once a second, normally comes first
 _SETTLE_SECONDS = 1.5  # for the ranks to say how they ended
+_IDLE_SECONDS = 600.0  # a wait outside any fit that has lasted this long is no news
 _PUBLISHED_INCIDENTS = 12
 
 
@@ -90,13 +91,7 @@ class Watchdog:
         )
         # The last stall stays in an ended rank's status, for `report` to merge with other nodes'.
         status = replace(status, ending=self._ending)
-        starting = status.position.in_fit and status.position.fit == 1 and now - membership.joined_at < 20
-        urgent = bool(
-            status.stall or status.failure or self._ending or self._ledger.freeze or self._abort.stage or starting
-        )
-        membership.listen(
-            now, urgent=urgent and not (status.stall and not status.stall.counts and status.stall.seconds > 600)
-        )
+        membership.listen(now, urgent=self._is_urgent(status, now))
         self._status, this_round = self._decide(status, now)
         self._courier.deliver(this_round)
         membership.publish(self._status, self._observer.capture, now)
@@ -108,6 +103,17 @@ class Watchdog:
         ):
             self._voice.notice(line)
         return this_round
+
+    def _is_urgent(self, status: RankStatus, now: float) -> bool:
+        """Whether to read the other ranks at every tick. A leader must not judge a stall that has since ended."""
+        peers = self._membership.peers
+        judged = [status] if peers.leader() else peers.evidence(status).ranks
+        stalls = [each.stall for each in judged if each.stall and not each.ending]
+        starting = status.position.in_fit and status.position.fit == 1 and now - self._membership.joined_at < 20
+        if any(stall.counts or stall.seconds < _IDLE_SECONDS for stall in stalls):
+            return True
+        troubled = status.failure or self._ending or self._ledger.freeze or self._abort.stage
+        return bool(troubled or starting) and not stalls
 
     def _decide(self, status: RankStatus, now: float) -> tuple[RankStatus, Round]:
         """Judge the job if this rank leads, or else follow the leader's judgement."""
