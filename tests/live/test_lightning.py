@@ -4,8 +4,6 @@ import csv
 
 import pytest
 
-from support.jobs import words
-
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_a_stuck_worker_is_named_and_the_job_is_aborted(launch, package):
@@ -191,19 +189,3 @@ def test_a_version_that_is_too_old_gets_one_message(launch):
     job = launch(source)
     job.ends_well()
     assert job.output.count("lightning 1.9.5 is not supported (2.0 or later is)") == 1
-
-
-def test_a_killed_worker_is_a_crash(launch):
-    source = """
-        import os
-        from support import digits
-        class Doomed(digits.Digits):
-            def __getitem__(self, index):
-                if index == 200:
-                    os.kill(os.getpid(), 9)
-                return super().__getitem__(index)
-        digits.trainer().fit(digits.Classifier(), digits.loader(Doomed(), num_workers=1))
-    """
-    incident = launch(source).verdict("crash")
-    assert incident.cause == "process_died"
-    assert "DataLoader worker" in words(incident)

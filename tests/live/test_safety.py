@@ -236,6 +236,24 @@ def test_sampling_keeps_no_local_variable_alive(launch):
     launch(source).ends_well()
 
 
+def test_what_a_signal_handler_raises_inside_our_code_reaches_the_script(launch):
+    source = """
+        import functools, signal, pytest
+        from stallguard.probe.safety import shielded
+        def time_is_up(*arguments):
+            raise TimeoutError
+        class Handler:
+            __call__ = method = time_is_up
+        for handler in (time_is_up, functools.partial(time_is_up, 1), Handler(), Handler().method):
+            signal.signal(signal.SIGALRM, handler)
+            with pytest.raises(TimeoutError):
+                shielded(signal.raise_signal)(signal.SIGALRM)
+        assert shielded(lambda: 1 / 0)() is None
+    """
+    job = launch(source, env={"STALLGUARD_STRICT": ""})
+    assert job.finish() == 0, job.output
+
+
 def test_disabled_it_does_nothing(launch):
     job = launch(
         loop("import threading, atexit; atexit.register(lambda: print(threading.active_count()))"),

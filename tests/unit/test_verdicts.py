@@ -94,6 +94,13 @@ def test_a_rank_may_poll_for_as_long_as_a_peer_works():
     assert blame(judge_freeze(job(rank(0, WAITS), polling))) == ("user_code", (1,))
 
 
+def test_a_rank_that_polls_shares_the_deadline_of_a_peer_that_has_paused():
+    sleeping = rank(0, replace(ON_SOCKET, cause=Cause.USER_CODE), seconds=99)
+    polling = replace(sleeping, stall=replace(sleeping.stall, polling=True))
+    assert judge_freeze(job(polling, rank(1, ON_SOCKET, seconds=4))) is None
+    assert blame(judge_freeze(job(polling, rank(1, ON_SOCKET, seconds=25)))) == ("network", (1,))
+
+
 def test_one_call_spelt_twice_in_an_if_is_no_mismatch():
     def history(line):
         return (
@@ -123,6 +130,24 @@ def test_the_first_death_is_the_crash():
     assert "memory ran out" in incident.summary
 
 
+@pytest.mark.parametrize(
+    "own_error",
+    [
+        "ConnectionResetError: [Errno 104] Connection reset by peer",
+        "ConnectionError: ('Connection aborted.', ConnectionResetError(104, 'Connection reset by peer'))",
+        "BrokenPipeError: [Errno 32] Broken pipe",
+    ],
+)
+@pytest.mark.parametrize(
+    "echo", ["RuntimeError: Connection closed by peer [127.0.0.1]:1", "UnavailableError: Connection reset by peer"]
+)
+def test_a_ranks_own_lost_connection_is_not_taken_for_a_peer_going(own_error, echo):
+    failed = [
+        rank(n, failure=Failure(text, at=10), ending=Ending("failed")) for n, text in enumerate([echo, own_error])
+    ]
+    assert blame(judge_crash(job(*failed))) == ("rank_failed", (1,))
+
+
 def test_a_straggler_is_the_rank_that_waits_least():
     assert judge_conditions(job(rank(0, pace=Pace(0.1, 0.05)), rank(1, pace=Pace(0.1, 0.06)))) == []
     (incident,) = judge_conditions(job(rank(0, pace=Pace(0.1, 0.02)), rank(1, pace=Pace(0.1, 0.09))))
@@ -143,6 +168,15 @@ def test_a_job_that_is_killed_while_frozen_has_one_incident():
         "freeze",
         "crash",
     ]
+
+
+@pytest.mark.parametrize(("seconds_now", "frozen"), [(25, False), (34, True)])
+def test_what_a_rank_said_before_the_job_resumed_is_no_evidence(seconds_now, frozen):
+    ledger = Ledger()
+    ledger.update(job(rank(0, STOPPED), rank(1, STOPPED, seconds=25)), 0, 0)
+    for now in range(1, 20):
+        ledger.update(job(rank(0), rank(1, STOPPED, seconds=25 if now < 9 else seconds_now)), now, now)
+    assert bool(ledger.freeze) == frozen
 
 
 def test_a_slowdown_that_comes_and_goes_is_one_incident():

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from stallguard.diagnosis.gpu import describe_gpu, gpu_fault
 from stallguard.diagnosis.job import JobEvidence, position_text
-from stallguard.diagnosis.libraries import PEER_GONE, WORKER_DIED
+from stallguard.diagnosis.libraries import PEER_GONE
 from stallguard.model.incident import Cause, Finding, Incident, Kind, Outcome
 from stallguard.model.readings import Sample
 from stallguard.model.status import RankStatus
@@ -146,13 +146,14 @@ def _died(job: JobEvidence, dead: list[RankStatus]) -> Incident:
 
 
 def _worker_died(job: JobEvidence, status: RankStatus) -> Incident | None:
-    if not (status.failure and WORKER_DIED.search(status.failure.exception)):
+    if not (status.failure and status.failure.lost_worker):
         return None
     bus_error = "Bus error" in status.failure.exception
     advice = (
         _SIGNAL_ADVICE["SIGBUS"] if bus_error else f"{_KILLED_ADVICE} With num_workers=0, errors are easier to read."
     )
-    finding = Finding(Cause.PROCESS_DIED, "lost a DataLoader worker", advice, (status.failure.exception,), phase="data")
+    evidence = (f"The training process raised {status.failure.exception}",)
+    finding = Finding(Cause.PROCESS_DIED, "lost a DataLoader worker", advice, evidence, phase="data")
     return job.incident("crash", [status], finding)
 
 

@@ -19,6 +19,7 @@ class Mark(Enum):
     GPU_SYNC = auto()
     DATA = auto()
     WAITS_FOR_WORKER = auto()
+    FETCHES_SHARED_TENSOR = auto()
     WORKER = auto()
     PIN_MEMORY = auto()
     WAITS_FOR_FEEDER = auto()
@@ -92,6 +93,7 @@ _TABLE: tuple[tuple[Mark, str | None, str], ...] = (
     (Mark.DATA, r"keras/(engine/data_adapter|utils/data_utils)|accelerate/data_loader", _ANY),
     (Mark.DATA, r"tensorflow/python/distribute/input_lib", r"get_next\w*|__next__"),
     (Mark.WAITS_FOR_WORKER, r"torch/utils/data/dataloader", r"_try_get_data|_get_data"),
+    (Mark.FETCHES_SHARED_TENSOR, r"multiprocessing/resource_sharer", r"detach"),
     (Mark.WORKER, r"torch/utils/data/_utils/worker", r"_worker_loop"),
     (Mark.PIN_MEMORY, r"torch/utils/data/_utils/pin_memory", r"_pin_memory_loop"),
     (Mark.WAITS_FOR_FEEDER, r"tensorflow/python/data/ops/iterator_ops", r"get_next\w*|_next_internal"),
@@ -151,9 +153,10 @@ HELPER_COMMANDS = ("wandb-core", "wandb-xpu", "gpu_stats", "resource_tracker", "
 COMPILER_COMMANDS = ("cc1", "nvcc", "ptxas", "cicc", "clang", "ninja")
 NETWORK_ERROR = re.compile(r"^(Connect\w*|URL|HTTP\w*|MaxRetry|NewConnection|EndpointConnection|SSL)Error|^gaierror")
 NETWORK_CALLS = frozenset({"urlopen", "urlretrieve", "create_connection", "download_url_to_file", "hf_hub_download"})
-# What a rank raises, or is sent, because a peer has gone.
+# What a rank raises, or is sent, because a peer has gone. Python's own socket errors come from no collective.
 PEER_GONE = re.compile(
-    r"closed by peer|reset by peer|Broken pipe|gloo/transport|NCCL|Dist(Backend|Network|Store)Error"
+    r"^(Runtime|Unavailable|Unknown|Aborted|Internal)Error.*(closed by peer|reset by peer|Broken pipe)"
+    r"|gloo/transport|NCCL|Dist(Backend|Network|Store)Error"
     r"|Horovod has been shut|HorovodInternalError|^KeyboardInterrupt|^SIGTERMException|^SystemExit"
 )
 WORKER_DIED = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)")

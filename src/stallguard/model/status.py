@@ -70,6 +70,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     exception: str  # "Type: message"
     location: Location | None = None
     at: float = 0.0  # the host's monotonic clock: comparable on one host only
+    lost_worker: bool = False  # it only follows from a DataLoader worker's death
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):

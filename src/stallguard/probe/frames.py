@@ -12,11 +12,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import TypeVar
 
 from stallguard.diagnosis.libraries import Mark, frame_marks, is_users
-from stallguard.model.incident import Location
 from stallguard.model.stacks import Frame, Stack, Thread
 from stallguard.model.text import plain, shorten
 
@@ -93,16 +92,6 @@ def describe_error(error: BaseException) -> str:
     with contextlib.suppress(Exception):
         message = " ".join(str(error)[:2000].split())
     return shorten(plain(f"{type(error).__name__}: {message}".removesuffix(": ")), 300)
-
-
-def raised_at(traceback: TracebackType | None, own_folders: tuple[str, ...]) -> Location | None:
-    location = None
-    while traceback is not None:
-        code = traceback.tb_frame.f_code
-        if is_users(code.co_filename, own_folders):
-            location = Location(code.co_filename, traceback.tb_lineno or 0, code.co_name)
-        traceback = traceback.tb_next
-    return location
 
 
 def answer_signal_into(descriptor: int) -> None:

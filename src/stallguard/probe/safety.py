@@ -27,13 +27,13 @@ def warn_once(topic: str, message: str) -> None:
 
 def swallow(error: Exception, where: str) -> None:
     """For a hook that runs at every step, where `shielded` would cost as much as the hook itself."""
-    if os.environ.get("STALLGUARD_STRICT"):
+    if os.environ.get("STALLGUARD_STRICT") or _raised_by_signal_handler(error):
         raise error
     warn_once("error", f"internal error in {where} ({error!r}). Training goes on.")
 
 
 def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result | None]:
-    """Ctrl-C and SystemExit pass through."""
+    """Ctrl-C, SystemExit and whatever a signal handler raises pass through."""
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:
@@ -44,6 +44,16 @@ def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
             return None
 
     return call
+
+
+def _raised_by_signal_handler(error: Exception) -> bool:
+    """A handler runs at any line, ours too. Its error, such as a timeout or a worker's death, is for the script."""
+    import signal
+    from traceback import walk_tb
+
+    handlers = [getattr(each, "func", each) for each in map(signal.getsignal, signal.valid_signals()) if callable(each)]
+    codes = {getattr(each, "__code__", None) for handler in handlers for each in (handler, type(handler).__call__)}
+    return any(frame.f_code in codes for frame, _ in walk_tb(error.__traceback__))
 
 
 def _write(message: str) -> None:

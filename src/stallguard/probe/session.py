@@ -12,7 +12,9 @@ from dataclasses import dataclass, field
 from time import monotonic
 from types import CodeType, FrameType
 
-from stallguard.diagnosis.libraries import WORKER_DIED, is_known_package, library_path
+from msgspec.structs import replace
+
+from stallguard.diagnosis.libraries import is_known_package, library_path
 from stallguard.model import contexts
 from stallguard.model.beat import Facts
 from stallguard.model.incident import Incident
@@ -22,6 +24,7 @@ from stallguard.model.text import plain, redact, shorten
 from stallguard.model.tracker import PREFIX, Series
 from stallguard.model.version import OLDEST_FRAMEWORKS, is_too_old
 from stallguard.probe import frames, torch_distributed
+from stallguard.probe.failures import failure_of
 from stallguard.probe.identity import Place, job_identity, lone_identity
 from stallguard.probe.link import WatchdogLink
 from stallguard.probe.progress import Progress
@@ -134,7 +137,9 @@ class Session:
             return
         self.fits = [each for each in self.fits if each is not fit]
         if error is not None:
-            self.facts.failure = self._failure(error)
+            self.facts.failure = (
+                Failure(error, at=monotonic()) if isinstance(error, str) else failure_of(error, self.facts)
+            )
         self._follow(self.fits[-1] if self.fits else fit)
         self.progress.enter(contexts.BETWEEN_LOOPS if self.fits else self._outside)
 
@@ -219,23 +224,14 @@ class Session:
             ]
             self.facts.own_folders = tuple(dict.fromkeys([*self.facts.own_folders, *installed]))
 
-    def _failure(self, error: BaseException | str) -> Failure:
-        if isinstance(error, str):
-            return Failure(error, at=monotonic())
-        # torch raises a worker's death from a signal handler, at any line, so other code may have wrapped it.
-        if error.__context__ and WORKER_DIED.search(frames.describe_error(error.__context__)):
-            error = error.__context__
-        words = redact(frames.describe_error(error), self.facts.options.notify)
-        return Failure(words, frames.raised_at(error.__traceback__, self.facts.own_folders), monotonic())
-
     def _note_uncaught(self) -> None:
         error = getattr(sys, "last_value", None)
         # A prompt and pytest also leave their last error there.
         if isinstance(error, BaseException) and not (
             self.facts.uncaught or self.facts.interactive or "_pytest" in sys.modules
         ):
-            earlier, failure = self.facts.failure, self._failure(error)
-            self.facts.failure = Failure(failure.exception, failure.location, earlier.at if earlier else failure.at)
+            earlier, failure = self.facts.failure, failure_of(error, self.facts)
+            self.facts.failure = replace(failure, at=(earlier or failure).at)
             self.facts.uncaught = True
 
     def _at_exit(self) -> None:
