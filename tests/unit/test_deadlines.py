@@ -98,6 +98,15 @@ def test_a_trickle_of_log_lines_is_no_sign_of_life(run):
     assert run.stand_still(30, writes=200) == 20
 
 
+def test_a_step_that_began_unseen_just_before_a_suspension_is_forgiven_too(run):
+    run.steps()
+    run.progress.step_begins(0, 0)
+    run.now += 900
+    run.tracker.forgive(run.now)
+    run.tracker.observe(run.reader.read(), run.facts, [], run.now + 1)
+    assert run.tracker.seconds == 1
+
+
 def test_another_model_is_learnt_afresh(run):
     run.steps()
     run.progress.cells[heartbeat.MODEL] += 1

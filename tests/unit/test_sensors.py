@@ -41,10 +41,10 @@ def read_gpu(gpu, *arguments, **env):
 def test_a_gpu_is_found_by_uuid_or_by_process_and_never_guessed(gpu):
     assert read_gpu(gpu, "") == [None, None]
     by_uuid = read_gpu(gpu, "ours")[0]
-    assert {name: value for name, value in by_uuid.items() if value} == {
+    assert {"throttles": [], **by_uuid} == {
         "index": 1, "name": "Stand-in 2", "busy_percent": 97, "memory_used": 30 * 2**30, "memory_total": 40 * 2**30,
         "watts": 280, "watts_limit": 300, "celsius": 70, "slowdown_celsius": 93, "shutdown_celsius": 98, "mhz": 1950,
-        "mhz_max": 2000,
+        "mhz_max": 2000, "throttles": [],
     }  # fmt: skip
     gpu.reads(pid=4242)
     assert read_gpu(gpu, "")[0] == by_uuid

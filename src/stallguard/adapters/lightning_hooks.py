@@ -37,7 +37,7 @@ class LightningHooks(BaseGuard):
         per_node = getattr(strategy, "num_processes", 1) or 1
         world = per_node * trainer.num_nodes if hasattr(strategy, "num_processes") else 1
         feed = LoggerFeed(trainer)
-        self._loggers, self._first_step = feed if feed.active else None, None
+        self._loggers, self._first_step = feed if feed.has_loggers else None, None
         self._begin(
             module,
             place=(trainer.node_rank * per_node + trainer.local_rank, world) if world > 1 else None,

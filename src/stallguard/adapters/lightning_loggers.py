@@ -17,7 +17,11 @@ class LoggerFeed:
         ]
         self._verdicts: deque[tuple[Incident, str]] = deque(maxlen=20)
         self._told: set[int] = set()
-        self.active = bool(self._loggers)
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+
+    @property
+    def has_loggers(self) -> bool:
+        return bool(self._loggers)
 
     def hear(self, incident: Incident, text: str) -> None:
         """Called from a thread of ours. Loggers are not thread-safe, but a frozen trainer is not using them."""
@@ -28,7 +32,8 @@ class LoggerFeed:
     def after_step(self, take_series: Callable[[], Series]) -> None:
         trainer = self._trainer
         # The step at which Lightning is about to log the user's own metrics.
-        step = getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step - 1)
+        if (step := getattr(self._epoch_loop, "_batches_that_stepped", None)) is None:
+            step = trainer.global_step - 1
         if trainer.log_every_n_steps and (step + 1) % trainer.log_every_n_steps == 0 and trainer.is_global_zero:
             if series := take_series():
                 self._each_logger(lambda logger: logger.log_metrics(dict(series), step=step))

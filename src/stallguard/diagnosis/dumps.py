@@ -97,7 +97,7 @@ def _idle_threads(scenes: Sequence[Scene]) -> list[str]:
         for scene in scenes
         for process in scene.capture.processes
         for thread in process.threads
-        if id(thread) not in on_trail and not thread.name.startswith("stallguard") and is_idle(Actor(process, thread))
+        if id(thread) not in on_trail and is_idle(Actor(process, thread))
     ]
     names = listed(dict.fromkeys(thread.name[:40] for thread in idle if thread.name), 5)
     return [f"Idle as usual: {counted(len(idle), 'other thread')}{names and f' ({names})'}."] if idle else []

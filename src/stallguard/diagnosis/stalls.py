@@ -60,6 +60,7 @@ class StallTracker:
             int(now * 1000), now if beat.context in contexts.OUTSIDE_FIT else beat.since, beat.context
         )
         self._stack: Stack = ()
+        self._forgiven_at = 0.0
         self._learn(beat, Beat(0, 0, 0.0, beat.position, {}, (0.0,) * contexts.SLOTS, (0,) * contexts.SLOTS))
 
     @property
@@ -92,6 +93,7 @@ class StallTracker:
 
     def forgive(self, now: float) -> None:
         """The job or the watchdog was not running, so the time until now counts for nothing."""
+        self._forgiven_at = now
         if not self._current.was_freeze:
             self._current.since, self._current.interrupted = now, True
 
@@ -192,6 +194,8 @@ class StallTracker:
 
     def _begin(self, since: float) -> None:
         self._current = _Current(self._current.id + 1, since, self._beat.context)
+        if since < self._forgiven_at:
+            self.forgive(self._forgiven_at)
 
     def _learn(self, beat: Beat, before: Beat) -> None:
         if beat.model != before.model and before.count:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+STACKS_HEADING = "Innermost call first. A '>' marks your own code."
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECRET_NAME = r"(?:key|token|secret|password|passwd|credentials?|notify)"
 _SECRETS = (

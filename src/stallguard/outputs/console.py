@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from stallguard.model.incident import Incident, Location
 from stallguard.model.stacks import Frame, StackGroup
-from stallguard.model.text import duration, listed, plain, shorten
+from stallguard.model.text import STACKS_HEADING, duration, listed, plain, shorten
 
 WIDTH = 100
 _INDENT = " " * 12
@@ -40,7 +40,7 @@ def notice_text(message: str) -> str:
 
 def stacks_text(groups: Iterable[StackGroup]) -> str:
     """Every stack in full, innermost frame first, with the user's frames marked."""
-    lines = ["Innermost call first. A '>' marks your own code."]
+    lines = [STACKS_HEADING]
     for group in groups:
         lines += ["", plain(listed(group.owners, 12)) + (" (idle as usual)" if group.idle else "")]
         for frame in group.stack:

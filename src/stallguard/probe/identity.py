@@ -19,6 +19,12 @@ _RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("HOROVOD_RANK", "HOROVOD_SIZE"))
 _TASK_VARIABLES = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
 
 
+def rank_marker(environment: Mapping[str, str]) -> str:
+    """Differs between a launcher and each rank that it starts."""
+    names = ["LOCAL_RANK", *(rank for rank, _ in _RANK_VARIABLES + _TASK_VARIABLES)]
+    return ",".join(environment.get(name, "") for name in names)
+
+
 def lone_identity() -> Identity:
     script = re.sub(r"[^A-Za-z0-9_]+", "-", os.path.splitext(os.path.basename((sys.argv or [""])[0]))[0]).strip("-")
     return Identity(f"{time.strftime('%Y%m%d-%H%M%S')}-{script[:40] or 'python'}-{os.getpid()}")

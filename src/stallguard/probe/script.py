@@ -4,17 +4,17 @@ import os
 import sys
 
 from stallguard.model.options import resolve_options
+from stallguard.probe.identity import rank_marker
 from stallguard.probe.safety import shielded
 
 BOOT_FOLDER = os.path.join(os.path.dirname(__file__), "boot")
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 
 
 @shielded
 def watch_script() -> None:
     """The first Python and each new rank get a watchdog. Their helpers and workers are seen through it."""
     options = resolve_options(os.environ)
-    rank = ",".join(os.environ.get(name, "") for name in _RANK_VARIABLES)
+    rank = rank_marker(os.environ)
     pid, watched, watched_rank = os.environ.get("STALLGUARD_WATCHED", "").partition(" ")
     covered = watched and watched_rank == rank and pid != str(os.getpid())  # the same pid has called exec
     helper = any(word.startswith("from multiprocessing") or "compile_worker" in word for word in sys.orig_argv)

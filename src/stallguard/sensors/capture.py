@@ -13,7 +13,7 @@ from stallguard.model.stacks import Capture, Process, Stack, Thread
 from stallguard.model.text import redact, shorten
 from stallguard.sensors import processes, procfs
 from stallguard.sensors.sockets import connections
-from stallguard.sensors.source import mark_users, with_source
+from stallguard.sensors.source import mark_users, with_source, without_our_threads
 from stallguard.sensors.stacks import signal_threads, spy_on
 
 _MOST_PROCESSES = 200
@@ -75,8 +75,7 @@ class Inspector:
 
         threads = (
             replace(each, stack=self.readable_stack(each.stack), handling=clean(each.handling))
-            for each in process.threads
-            if not each.name.startswith("stallguard")
+            for each in without_our_threads(process).threads
         )
         locks = (replace(lock, holder_command=clean(lock.holder_command)) for lock in process.locks)
         return replace(process, command=clean(process.command), threads=tuple(threads), locks=tuple(locks))

@@ -13,8 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from stallguard.model.stacks import Capture, Frame, Process, Thread
-from stallguard.model.text import redact, shorten
-from stallguard.sensors.source import mark_users
+from stallguard.model.text import STACKS_HEADING, redact, shorten
+from stallguard.sensors.source import mark_users, without_our_threads
 from stallguard.sensors.stacks import SpyThread
 
 MOST_BYTES = 50 * 10**6
@@ -84,7 +84,8 @@ def parse_dump(text: str) -> Capture:
         # A log shipper may have turned a whole traceback into one JSON string.
         escaped = '\\n  File \\"' in text or ("\\n    " in text[:100_000] and "\\nThread " in text)
         processes = _from_lines(text.replace("\\n", "\n").replace('\\"', '"') if escaped else text)
-    if not processes and "A '>' marks your own code" in text:
+    processes = [each for each in map(without_our_threads, processes) if each.threads]
+    if not processes and STACKS_HEADING in text:
         raise DumpError("These stacks were saved by StallGuard, and `stallguard report` shows their verdict.")
     if not processes:
         raise DumpError(

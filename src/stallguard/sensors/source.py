@@ -9,7 +9,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from stallguard.diagnosis.libraries import is_ours, is_users
-from stallguard.model.stacks import Frame, Stack
+from stallguard.model.stacks import Frame, Process, Stack
 from stallguard.model.text import redact, shorten
 
 _MOST_SOURCE_BYTES = 2 * 2**20
@@ -23,6 +23,10 @@ def mark_users(stack: Stack, own_folders: tuple[str, ...] = ()) -> Stack:
         for frame in stack
         if not is_ours(frame.file)
     )
+
+
+def without_our_threads(process: Process) -> Process:
+    return replace(process, threads=tuple(each for each in process.threads if not each.name.startswith("stallguard")))
 
 
 def with_source(stack: Stack, cwd: str, secrets: tuple[str, ...]) -> Stack:

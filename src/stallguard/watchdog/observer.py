@@ -75,12 +75,10 @@ class Observer:
         overslept = now - before > _OVERSLEPT_SECONDS
         if trainer.ended_at is None:
             self._suspended = not reports and facts.identity.world_size == 1 and trainer.lifetime.is_suspended()
-        if interrupted := overslept or self._suspended:
+        if overslept or self._suspended:
             self.stalls.forgive(now)
             self._meter.write_off_visit("idle")
         self.stalls.observe(beat, facts, samples, now)
-        if interrupted:
-            self.stalls.forgive(now)  # also a visit that began just before it
         self._meter.add(beat, now, samples, sum(each.gc_seconds for each in reports), self._host.latest, self.gpu)
         if trainer.ended_at is not None:
             return
