@@ -1,32 +1,9 @@
 """Real jobs of several ranks on one host."""
 
-import sys
 import textwrap
 
-import pytest
-
-from support.jobs import free_port, until, words
-
-PREAMBLE = """
-import os, time, torch, stallguard
-import torch.distributed as dist
-from support.loops import batches, held
-guard = stallguard.watch()
-dist.init_process_group("gloo")
-rank = dist.get_rank()
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-def step():
-    time.sleep(0.01)
-    model(torch.ones(4)).sum().backward()
-"""
-
-
-def script(body):
-    return PREAMBLE + "with guard:\n" + textwrap.indent(textwrap.dedent(body), "    ")
-
-
-def torchrun(ranks=2):
-    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+from support.jobs import until, words
+from support.ranks import PREAMBLE, script, torchrun
 
 
 def test_a_barrier_on_one_rank_is_a_mismatch_and_the_abort_ends_all(launch):
@@ -114,49 +91,6 @@ def test_only_the_first_to_die_is_blamed(launch):
     assert (incident.cause, incident.ranks, job.record().outcome) == ("process_died", (1,), "killed")
     assert job.output.count("has crashed") == 1
     assert len(list(job.directory.iterdir())) == 1
-
-
-@pytest.mark.healthy
-def test_waiting_for_a_peers_honest_work_is_no_incident(launch):
-    body = """
-        for number in guard.iterate(range(100)):
-            step()
-            if number == 50 and rank == 0:
-                with open("samples.bin", "wb", buffering=0) as file:
-                    for _ in range(260):
-                        file.write(bytes(99_999)), time.sleep(0.1)
-    """
-    job = launch(script(body), command=torchrun(), abort_after=20)
-    job.ends_well()
-    assert len(job.said) == 1
-
-
-@pytest.mark.healthy
-def test_a_job_whose_ranks_are_all_suspended(launch):
-    body = """
-        for number in guard.iterate(range(900)):
-            step()
-            if number == 50:
-                os.system(f"(sleep 25; kill -CONT {os.getpid()}) &")
-                os.kill(os.getpid(), 19)
-    """
-    launch(script(body), command=torchrun(), abort_after=6).ends_well()
-
-
-@pytest.mark.healthy
-@pytest.mark.parametrize("last_step", [1300, 1450, 1600])  # the leader reads a healthy job once in 9 s
-def test_a_rank_that_has_stopped_polling_is_not_blamed_when_the_leader_pauses(launch, last_step):
-    body = f"""
-        for number in guard.iterate(range({last_step} + 1)):
-            time.sleep(0.02 if rank == 0 or number < 50 else 0)
-            while rank == 1 and number == 50 and not os.path.exists("exported"):
-                time.sleep(0.2)
-            if number == {last_step} and rank == 0:
-                open("exported", "w").close()
-                time.sleep(6)
-        dist.barrier()
-    """
-    launch(script(body), command=torchrun(), abort_after=20).ends_well()
 
 
 def test_another_rank_takes_over_when_the_leader_falls_silent(launch):

@@ -241,6 +241,7 @@ def test_what_a_signal_handler_raises_inside_our_code_reaches_the_script(launch)
         import functools, signal, pytest
         from stallguard.probe.safety import shielded
         def time_is_up(*arguments):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
             raise TimeoutError
         class Handler:
             __call__ = method = time_is_up
@@ -249,6 +250,15 @@ def test_what_a_signal_handler_raises_inside_our_code_reaches_the_script(launch)
             with pytest.raises(TimeoutError):
                 shielded(signal.raise_signal)(signal.SIGALRM)
         assert shielded(lambda: 1 / 0)() is None
+        from lightning.pytorch.loggers import CSVLogger
+        from support import digits
+        class Slow(CSVLogger):
+            def log_metrics(self, metrics, step=None):
+                if "loss" not in metrics:
+                    signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, time_is_up)
+        with pytest.raises(TimeoutError):
+            digits.trainer(logger=Slow("csv"), max_steps=3000).fit(digits.Classifier(), digits.loader())
     """
     job = launch(source, env={"STALLGUARD_STRICT": ""})
     assert job.finish() == 0, job.output

@@ -13,6 +13,7 @@ from stallguard.record.writer import RankWriter
 LINE = Location("train.py", 15, "__getitem__", "recv()")
 WAITS = Finding(Cause.UNKNOWN, "waits", "Look.", collective="all_reduce", routine=True)
 ON_SOCKET = Finding(Cause.NETWORK, "waits for an answer from 127.0.0.1:9", "Check it.", ("It is silent.",), LINE)
+STOPPED = Finding(Cause.PROCESS_STOPPED, "is stopped", "Resume it.", proven=True)
 DEEP_STACK = tuple(Frame("/env/site-packages/lightning/pytorch/loops/fit_loop.py", line, "run") for line in range(30))
 
 

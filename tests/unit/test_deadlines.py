@@ -93,6 +93,13 @@ def test_signs_of_life_extend_a_deadline_within_a_bound(run):
     assert run.stand_still(3700, writes=10**6) == 3600
 
 
+def test_a_sign_of_life_lasts_until_a_look_finds_none(run):
+    run.steps()
+    began = run.now
+    run.tracker.wants_look = lambda: run.now - began < 9 or run.now // 1 % 15 == 0  # as when captures are slow
+    assert run.stand_still(200, writes=10**6) is None
+
+
 def test_a_trickle_of_log_lines_is_no_sign_of_life(run):
     run.steps()
     assert run.stand_still(30, writes=200) == 20

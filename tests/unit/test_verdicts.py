@@ -1,4 +1,4 @@
-"""The merge of many ranks, and the life of its incidents."""
+"""The merge of many ranks."""
 
 import random
 
@@ -9,18 +9,15 @@ from stallguard.diagnosis.activity import account
 from stallguard.diagnosis.conditions import judge_conditions
 from stallguard.diagnosis.crashes import judge_crash
 from stallguard.diagnosis.freezes import judge_freeze
-from stallguard.diagnosis.ledger import Ledger
 from stallguard.diagnosis.local import RENDEZVOUS
-from stallguard.model.incident import Cause, Finding
+from stallguard.model.incident import Cause
 from stallguard.model.readings import GpuReading, Sample
 from stallguard.model.stacks import Collective, Frame
 from stallguard.model.status import Ending, Failure, Loop, Pace, Position
 from stallguard.outputs.console import verdict_text
-from support.evidence import LINE, ON_SOCKET, WAITS, job, rank
+from support.evidence import LINE, ON_SOCKET, STOPPED, WAITS, job, rank
 
-STOPPED = Finding(Cause.PROCESS_STOPPED, "is stopped", "Resume it.", proven=True)
 BARRIER = replace(WAITS, collective="barrier", routine=False, location=LINE)
-SLOW = Finding(Cause.DATA_LOADING, "waits for data", "Cache it.", topic="pace")
 
 
 def blame(incident):
@@ -152,37 +149,6 @@ def test_a_straggler_is_the_rank_that_waits_least():
     assert judge_conditions(job(rank(0, pace=Pace(0.1, 0.05)), rank(1, pace=Pace(0.1, 0.06)))) == []
     (incident,) = judge_conditions(job(rank(0, pace=Pace(0.1, 0.02)), rank(1, pace=Pace(0.1, 0.09))))
     assert blame(incident) == ("straggler", (1,))
-
-
-def replay(*moments):
-    ledger = Ledger()
-    for now, status in moments:
-        ledger.update(job(status), now, now)
-    return [(each.kind, each.open, each.recovered) for each in ledger.incidents.values()]
-
-
-def test_a_job_that_is_killed_while_frozen_has_one_incident():
-    killed = Ending("killed")
-    assert replay((0, rank(0, ON_SOCKET)), (9, rank(0, ending=killed))) == [("freeze", False, False)]
-    assert [kind for kind, *_ in replay((0, rank(0, ON_SOCKET)), (5, rank(0)), (9, rank(0, ending=killed)))] == [
-        "freeze",
-        "crash",
-    ]
-
-
-@pytest.mark.parametrize(("seconds_now", "frozen"), [(25, False), (34, True)])
-def test_what_a_rank_said_before_the_job_resumed_is_no_evidence(seconds_now, frozen):
-    ledger = Ledger()
-    ledger.update(job(rank(0, STOPPED), rank(1, STOPPED, seconds=25)), 0, 0)
-    for now in range(1, 20):
-        ledger.update(job(rank(0), rank(1, STOPPED, seconds=25 if now < 9 else seconds_now)), now, now)
-    assert bool(ledger.freeze) == frozen
-
-
-def test_a_slowdown_that_comes_and_goes_is_one_incident():
-    slow, well = rank(0, slowdowns=(SLOW,)), rank(0)
-    assert replay((0, slow), (60, well)) == [("slowdown", False, True)]
-    assert replay((0, slow), (60, well), (90, slow)) == [("slowdown", True, False)]
 
 
 def test_time_in_backward_beyond_the_quickest_rank_is_waiting():

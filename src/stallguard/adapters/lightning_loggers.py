@@ -6,7 +6,7 @@ from typing import Any
 
 from stallguard.model.incident import Cause, Incident
 from stallguard.model.tracker import PREFIX, Series
-from stallguard.probe.safety import warn_once
+from stallguard.probe.safety import raised_by_signal_handler, warn_once
 
 
 class LoggerFeed:
@@ -51,6 +51,8 @@ class LoggerFeed:
             try:
                 write(logger)
             except Exception as error:
+                if raised_by_signal_handler(error):
+                    raise
                 self._loggers.remove(logger)
                 warn_once("logger", f"{type(logger).__name__} refused our series ({error!r}), and gets no more.")
 

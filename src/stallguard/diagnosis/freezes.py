@@ -80,12 +80,13 @@ def _overdue_holdout(job: JobEvidence, waiting: list[RankStatus], holding: list[
         return uneven
     awaited = any(_stall(status).seconds >= _stall(status).deadline for status in waiting)
     overdue = [status for status in holding if _stall(status).overdue and (_stall(status).counts or awaited)]
-    overdue = _not_awaiting_a_peer(job, overdue)
+    patient = {status.rank for status in awaiting_a_peer(job)}
+    overdue = [status for status in overdue if status.rank not in patient]
     return _blame(job, overdue, waiting, holding) if overdue else None
 
 
-def _not_awaiting_a_peer(job: JobEvidence, overdue: list[RankStatus]) -> list[RankStatus]:
-    """A rank may wait for a file or a lock that a peer is honestly working on."""
+def awaiting_a_peer(job: JobEvidence) -> list[RankStatus]:
+    """Overdue ranks that may wait for a file or a lock that a peer is honestly working on."""
     stalls = [
         each.stall for each in job.ranks if not each.ending and not (each.stall and each.stall.finding.collective)
     ]
@@ -97,7 +98,8 @@ def _not_awaiting_a_peer(job: JobEvidence, overdue: list[RankStatus]) -> list[Ra
         polls = stall.polling and cause != Cause.NETWORK and stall.seconds < extension_bound(stall.deadline)
         return (seen_working and cause in (Cause.FILE_LOCK, Cause.USER_CODE)) or (may_be_working and polls)
 
-    return [status for status in overdue if not awaits(_stall(status))]
+    overdue = (each for each in job.ranks if each.stall and each.stall.overdue and not each.stall.finding.collective)
+    return [status for status in overdue if awaits(_stall(status))]
 
 
 def _blame(

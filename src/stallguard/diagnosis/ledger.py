@@ -6,14 +6,15 @@ from msgspec.structs import replace
 
 from stallguard.diagnosis.conditions import judge_conditions
 from stallguard.diagnosis.crashes import judge_crash
-from stallguard.diagnosis.freezes import is_excused, judge_freeze
+from stallguard.diagnosis.freezes import judge_freeze
 from stallguard.diagnosis.job import JobEvidence
+from stallguard.diagnosis.patience import Patience
 from stallguard.model.incident import Cause, Incident
-from stallguard.model.status import Stall
 
 _CLEAR_SECONDS = {"slowdown": 15.0, "backlog": 5.0}
-_RESUME_SECONDS = 5.0  # the ranks of a resumed job do not all say so at once
+_CONFIRM_SECONDS = 3.0  # a freeze can be born old, and a moment's wrong evidence must not end the job
 _SAME_CONDITION_SECONDS = 1800.0  # one that comes back within this is the same incident
+_BETWEEN_RANKS = (Cause.UNEVEN_DATA, Cause.COLLECTIVE_MISMATCH, Cause.RANK_FAILED)
 
 
 class Ledger:
@@ -21,9 +22,9 @@ class Ledger:
 
     def __init__(self) -> None:
         self.incidents: dict[int, Incident] = {}
-        self.frozen_now = False  # the open freeze is confirmed by the latest evidence
-        self._excused_until = 0.0
-        self._excused: dict[int, Stall] = {}
+        self.frozen_now = False  # the open freeze has stood for a moment, and the latest evidence confirms it
+        self._patience = Patience()
+        self._frozen_at = 0.0
         self._began: dict[int, float] = {}
         self._last_seen: dict[int, float] = {}
         self._stalls: dict[int, int] = {}  # rank to stall id, from a freeze until training goes on
@@ -41,9 +42,21 @@ class Ledger:
                 self._began[incident.number] = now - incident.seconds
                 self._last_seen[incident.number] = now
 
-    def update(self, job: JobEvidence, now: float, unix_time: float, *, deaths_settled: bool = True) -> None:
-        """`deaths_settled`: the ranks have had time to say how they ended."""
-        self._update_freeze(job, now, unix_time)
+    def follow(self, incidents: Iterable[Incident], now: float) -> None:
+        """Another rank leads, and these are its incidents."""
+        self._patience.followed_at = now
+        self.adopt(incidents, now)
+
+    def update(
+        self, job: JobEvidence, now: float, unix_time: float, *, deaths_settled: bool = True, leaving: bool = False
+    ) -> None:
+        """`deaths_settled`: the ranks have had time to say how they ended.
+
+        `leaving`: this rank has finished and hears no more, so a new freeze is for the next leader to declare.
+        """
+        weighed = self._patience.weighed(job, now)
+        verdict = None if self._patience.is_too_soon(weighed, now) or leaving else judge_freeze(weighed)
+        self._update_freeze(weighed, verdict, now, unix_time)
         self._update_conditions(job, now, unix_time)
         if deaths_settled and not self._explains_the_end() and (crash := judge_crash(job)):
             self._open(crash, now, unix_time)
@@ -56,8 +69,8 @@ class Ledger:
         """A job that dies of a freeze, or is killed because of one, has had one fault and not two."""
         return bool(self._stalls) or any(each.kind == "crash" for each in self.incidents.values())
 
-    def _update_freeze(self, job: JobEvidence, now: float, unix_time: float) -> None:
-        verdict, current = None if self._rests_on_an_excuse(job, now) else judge_freeze(job), self.freeze
+    def _update_freeze(self, job: JobEvidence, verdict: Incident | None, now: float, unix_time: float) -> None:
+        current = self.freeze
         stalls = {status.rank: status.stall.id for status in job.ranks if status.stall}
         if current and not self._stalls:
             self._stalls = stalls
@@ -65,7 +78,7 @@ class Ledger:
             watched = [status for status in job.ranks if status.rank in self._stalls]
             unchanged = any(stalls.get(status.rank) == self._stalls[status.rank] for status in watched)
             broke = any(status.failure or (status.ending and status.ending.outcome != "finished") for status in watched)
-            if unchanged or (verdict and not watched):
+            if (unchanged and (verdict or not self._blamed_go_on(current, job))) or (verdict and not watched):
                 sharper = verdict and _is_sharper(verdict, current)
                 self._revise(verdict if verdict and sharper else current, current, now)
             else:
@@ -76,17 +89,18 @@ class Ledger:
             self._stalls = {}
         if verdict and not current and not any(each.kind == "crash" for each in self.incidents.values()):
             self._open(verdict, now, unix_time)
-            self._stalls = stalls
-        self.frozen_now = verdict is not None and self.freeze is not None
+            self._stalls, self._frozen_at = stalls, now
+        self.frozen_now = bool(verdict and self.freeze) and now - self._frozen_at >= _CONFIRM_SECONDS
 
-    def _rests_on_an_excuse(self, job: JobEvidence, now: float) -> bool:
-        """What a rank said while the job was suspended or paused counts only once it has said so anew."""
-        stalls = {status.rank: status.stall for status in job.ranks if status.stall and not status.ending}
-        if is_excused(job):
-            self._excused_until = now + _RESUME_SECONDS
-        if now < self._excused_until:
-            self._excused = stalls
-        return any(self._excused.get(rank) == stall for rank, stall in stalls.items())
+    def _blamed_go_on(self, freeze: Incident, job: JobEvidence) -> bool:
+        """The others may still be waiting for them, as through a long loop that one rank runs alone."""
+        going_on = {
+            status.rank
+            for status in job.ranks
+            if status.position.in_fit and not (status.stall or status.failure or status.ending)
+        }
+        blamed = set(freeze.ranks)
+        return bool(blamed) and blamed <= going_on & self._stalls.keys() and freeze.cause not in _BETWEEN_RANKS
 
     def _update_conditions(self, job: JobEvidence, now: float, unix_time: float) -> None:
         found = {(each.kind, each.topic): each for each in judge_conditions(job)}

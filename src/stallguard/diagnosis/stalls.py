@@ -97,6 +97,12 @@ class StallTracker:
         if not self._current.was_freeze:
             self._current.since, self._current.interrupted = now, True
 
+    def note_stop(self, now: float) -> None:
+        """A stop in the middle of a long wait is a new stall: the wait's age proves nothing about it."""
+        if self._current.scene and not self._current.was_freeze:
+            self._begin(now)
+            self._current.interrupted = True
+
     def mark_freeze(self) -> None:
         self._current.was_freeze = self._current.scene is not None
 
@@ -159,7 +165,8 @@ class StallTracker:
         if scene is None or finding is None:
             return None
         deadline, quiet_for = self._deadline(), self._now - current.life_at
-        alive = quiet_for < min(_LIFE_LASTS_SECONDS, max(deadline, 5)) and self.seconds < extension_bound(deadline)
+        seen_quiet_for = current.looked_at - current.life_at  # a look that is slow to come shows no lack of life
+        alive = seen_quiet_for < min(_LIFE_LASTS_SECONDS, max(deadline, 5)) and self.seconds < extension_bound(deadline)
         notes = [describe_gpu(scene.gpu)] if scene.gpu and finding.cause != Cause.GPU_FAILED else []
         if current.life:
             notes.append(f"Its last sign of life was {duration(quiet_for)} ago: {current.life}.")

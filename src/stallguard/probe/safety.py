@@ -6,6 +6,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from itertools import pairwise
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from stallguard.model.text import plain
@@ -27,7 +29,7 @@ def warn_once(topic: str, message: str) -> None:
 
 def swallow(error: Exception, where: str) -> None:
     """For a hook that runs at every step, where `shielded` would cost as much as the hook itself."""
-    if os.environ.get("STALLGUARD_STRICT") or _raised_by_signal_handler(error):
+    if os.environ.get("STALLGUARD_STRICT") or raised_by_signal_handler(error):
         raise error
     warn_once("error", f"internal error in {where} ({error!r}). Training goes on.")
 
@@ -46,14 +48,18 @@ def shielded(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
     return call
 
 
-def _raised_by_signal_handler(error: Exception) -> bool:
-    """A handler runs at any line, ours too. Its error, such as a timeout or a worker's death, is for the script."""
-    import signal
+def raised_by_signal_handler(error: Exception) -> bool:
+    """A handler runs at any line, ours too. Its error, such as a timeout or a worker's death, is for the script.
+
+    It is known by its arguments, a number and a frame, since it may have taken itself off the signal by now.
+    """
     from traceback import walk_tb
 
-    handlers = [getattr(each, "func", each) for each in map(signal.getsignal, signal.valid_signals()) if callable(each)]
-    codes = {getattr(each, "__code__", None) for handler in handlers for each in (handler, type(handler).__call__)}
-    return any(frame.f_code in codes for frame, _ in walk_tb(error.__traceback__))
+    for frame, _ in walk_tb(error.__traceback__):
+        values = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
+        if any(type(first) is int and type(second) is FrameType for first, second in pairwise(values)):
+            return True
+    return False
 
 
 def _write(message: str) -> None:

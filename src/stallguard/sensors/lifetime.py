@@ -35,6 +35,9 @@ class Lifetime:
             return int(fields[procfs.EXIT_CODE])
         return self._status_once_reaped()
 
+    def is_stopped(self) -> bool:
+        return procfs.stat(self.process.pid)[:1] == ["T"]
+
     def is_suspended(self) -> bool:
         """Stopped by Ctrl-Z or together with its whole process group, rather than singled out by SIGSTOP."""
         fields = procfs.stat(self.process.pid)

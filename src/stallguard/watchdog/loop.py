@@ -59,7 +59,7 @@ class Watchdog:
 
     def _tick(self) -> None:
         for part, work in (
-            ("a sensor", self._observer.sense),
+            ("a sensor", self._sense),
             ("a rule", self._observer.judge),
             ("the verdict", self._conclude),
             ("the link to the probe", self._pulse),
@@ -71,6 +71,9 @@ class Watchdog:
             work()
         except Exception as error:
             self._voice.on_error(part, error)
+
+    def _sense(self) -> None:
+        self._observer.sense(alone_when_stopped=self._membership.needs_trainer_to_hear)
 
     def _join(self) -> None:
         self._membership = Membership(self._observer.facts, self._status, self._trainer, self._disk)
@@ -107,7 +110,7 @@ class Watchdog:
     def _is_urgent(self, status: RankStatus, now: float) -> bool:
         """Whether to read the other ranks at every tick. A leader must not judge a stall that has since ended."""
         peers = self._membership.peers
-        judged = [status] if peers.leader() else peers.evidence(status).ranks
+        judged = [status] if peers.leader() else peers.evidence(status, now).ranks
         stalls = [each.stall for each in judged if each.stall and not each.ending]
         starting = status.position.in_fit and status.position.fit == 1 and now - self._membership.joined_at < 20
         if any(stall.counts or stall.seconds < _IDLE_SECONDS for stall in stalls):
@@ -123,11 +126,11 @@ class Watchdog:
             ledger.adopt(inherited.incidents, now)
             self._courier.take_as_delivered(inherited.incidents, facts.options.alert_after)
         peers = membership.peers
-        leader, job = peers.leader(), peers.evidence(status)
+        leader, job = peers.leader(), peers.evidence(status, now)
         if order := next((each.abort for each in peers.statuses() if each.abort == "killing" or each is leader), None):
             self._abort.order(order, now)
         if leader:
-            ledger.adopt(leader.incidents, now)
+            ledger.follow(leader.incidents, now)
             tracker_rank = leader.tracker_rank
         else:
             theirs = [
@@ -143,6 +146,7 @@ class Watchdog:
                     now,
                     time.time(),
                     deaths_settled=job.world_size == 1 or now - self._death_seen_at >= _SETTLE_SECONDS,
+                    leaving=self._ending is not None and self._ending.outcome == "finished",
                 )
             tracker_rank = next((each.rank for each in job.ranks if each.has_tracker and not each.retired), None)
             if job.world_size > 1 and (warning := length_warning(job)):
@@ -184,7 +188,7 @@ class Watchdog:
         # If the whole host or container is going down, we go with it in this moment, and the record says so.
         if not self._observer.facts.leaving and not self._abort.stage:
             time.sleep(0.25)
-        self._guarded("a sensor", self._observer.sense)
+        self._guarded("a sensor", self._sense)
         membership = self._membership
         if membership.identity.world_size > 1:
             membership.listen_now()

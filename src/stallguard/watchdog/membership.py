@@ -34,11 +34,17 @@ class Membership:
         self._trainer, self._disk = trainer, disk
         self._read: deque[tuple[list[int], list[RankStatus]]] = deque()
         self._not_on_disk: set[int] = set()
+        self._relayed_a_stall = False
         self._published: RankStatus | None = None
         self._published_at = self._read_at = self._sampled_at = 0.0
         self._saved_capture: object = None
         self._facts, self._first_status = facts, status
         self.write(lambda writer: None)
+
+    @property
+    def needs_trainer_to_hear(self) -> bool:
+        """The store is reached through the training process, so no peer on it is heard while that is stopped."""
+        return bool(self._not_on_disk)
 
     def write(self, action: Callable[[RankWriter], object]) -> threading.Event:
         return self._disk.submit(lambda: action(self.writer or self._join()))
@@ -80,7 +86,9 @@ class Membership:
             asked, found = self._read.popleft()
             self.peers.hear(found, now)
             self.peers.note_asking(asked, now)
-            self._not_on_disk = (self._not_on_disk | set(asked)) - {status.rank for status in found}
+            # A rank whose writes hang can still be heard through the store.
+            current = {status.rank for status in found if not self.peers.is_lagging(status, now)}
+            self._not_on_disk = (self._not_on_disk | set(asked)).intersection(self.peers.wanted()) - current
         relayed = [
             decode_status(self._trainer.peer_statuses.popleft()) for _ in range(len(self._trainer.peer_statuses))
         ]
@@ -146,8 +154,12 @@ class Membership:
     def _relay(self, wanted: list[int]) -> None:
         status = self._published
         # Outside a fit the store's host may be about to exit, and torch would complain of it.
-        if status and (status.position.in_fit or status.stall):
+        if status and (status.position.in_fit or status.stall or self._relayed_a_stall or self._judges_a_stall()):
+            self._relayed_a_stall = status.stall is not None
             self._trainer.send(messages.Relay(encode_status(status), tuple(wanted)))
+
+    def _judges_a_stall(self) -> bool:
+        return not self.peers.leader() and any(each.stall and not each.ending for each in self.peers.statuses())
 
 
 def _news(status: RankStatus) -> object:

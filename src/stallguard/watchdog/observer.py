@@ -56,13 +56,13 @@ class Observer:
         self._source = Worker("source", on_error)
         self._code: dict[Location, str] = {}
         self._deepest_queue = 0
-        self._suspended = False
+        self._stopped = self._suspended = False
 
     @property
     def capture(self) -> Capture | None:
         return self.stalls.capture
 
-    def sense(self) -> None:
+    def sense(self, *, alone_when_stopped: bool) -> None:
         """Read the heartbeat and the probe's reports, and ask for what is due."""
         trainer, before = self._trainer, self._now
         self.facts, self.beat, self._now = trainer.heartbeat.facts(), trainer.heartbeat.read(), time.monotonic()
@@ -74,7 +74,12 @@ class Observer:
         # If we were not running either, the whole machine or job was suspended.
         overslept = now - before > _OVERSLEPT_SECONDS
         if trainer.ended_at is None:
-            self._suspended = not reports and facts.identity.world_size == 1 and trainer.lifetime.is_suspended()
+            was_stopped, self._stopped = self._stopped, trainer.lifetime.is_stopped()
+            if self._stopped and not was_stopped:
+                self.stalls.note_stop(now)
+            # Where peers can be heard, they tell a suspended job from one stopped rank.
+            alone = alone_when_stopped or facts.identity.world_size == 1
+            self._suspended = self._stopped and alone and trainer.lifetime.is_suspended()
         if overslept or self._suspended:
             self.stalls.forgive(now)
             self._meter.write_off_visit("idle")

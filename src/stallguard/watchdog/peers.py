@@ -1,11 +1,13 @@
 """What this watchdog has heard from the job's other ranks, and which of them leads."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from stallguard.diagnosis.job import JobEvidence
 from stallguard.model.status import Identity, RankStatus
 
 SILENT_SECONDS = 25.0
+_LAGGING_SECONDS = 14.0  # a healthy rank writes once in 10 s
 
 
 class Peers:
@@ -46,13 +48,21 @@ class Peers:
     def statuses(self) -> list[RankStatus]:
         return [status for status, _ in self._heard.values()]
 
-    def evidence(self, own: RankStatus) -> JobEvidence:
-        everyone = sorted([own, *self.statuses()], key=lambda status: status.rank)
-        silent = [status for status in everyone if status is not own and not status.ending and self._is_silent(status)]
-        quiet = {status.rank for status in silent}
-        return JobEvidence(
-            [status for status in everyone if status.rank not in quiet], self._identity.world_size, silent
-        )
+    def is_lagging(self, status: RankStatus, now: float) -> bool:
+        """Whether a status just read is older than a rank at work would have left it."""
+        latest, new_at = self._heard[status.rank]
+        return status.serial < latest.serial or (now - new_at > _LAGGING_SECONDS and not status.ending)
+
+    def evidence(self, own: RankStatus, now: float) -> JobEvidence:
+        """A rank that we have long been unable to ask is left out, since what it said then may no longer hold."""
+        heard, silent = [own], []
+        for status, new_at in self._heard.values():
+            if not status.ending and self._is_silent(status):
+                silent.append(status)
+            elif status.ending or now - max(new_at, self._asked_at.get(status.rank, 0.0)) <= SILENT_SECONDS:
+                heard.append(status)
+        by_rank = attrgetter("rank")
+        return JobEvidence(sorted(heard, key=by_rank), self._identity.world_size, sorted(silent, key=by_rank))
 
     def _is_silent(self, status: RankStatus) -> bool:
         return self._asked_at.get(status.rank, 0.0) - self._heard[status.rank][1] > SILENT_SECONDS
