@@ -73,6 +73,7 @@ def panel_keys(server):
 
 
 def test_an_offline_run_delivers_every_key_that_the_panels_use(launch, wandb_server, gpu, tmp_path):
+    gpu.reads(busy=0, milliwatts=60_000)  # a GPU at work would be a sign of life
     claim = 'open(os.environ["TEST_GPU"] + "/pid", "w").write(str(os.getpid()))\n'
     job = launch(script(claim + textwrap.dedent(PAUSING.format(arguments=""))), env=gpu.env, timeout=6)
     job.verdict()
