@@ -1,7 +1,5 @@
 """Jobs of several ranks that stand still for a good reason, and must not be called frozen."""
 
-import os
-
 import pytest
 
 from support.ranks import script, torchrun
@@ -102,6 +100,5 @@ def test_an_export_that_holds_up_the_leaders_own_record(launch):
     """
     job = launch(EXPORT + script(body), command=torchrun(), abort_after=20)
     record = job.wait_for(lambda: (each := job.record()) and sum(bool(r.stall) for r in each.ranks) == 2 and each, "it")
-    (folder,) = job.directory.glob("*/rank-0")
-    os.mkfifo(folder / f".status.json.{record.ranks[0].watchdog.pid}")  # opening it blocks, as a busy disk does
+    job.hang_the_record(record)
     is_silent(job)

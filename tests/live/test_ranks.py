@@ -111,6 +111,33 @@ def test_another_rank_takes_over_when_the_leader_falls_silent(launch):
     assert (incident.cause, incident.ranks) == ("host_lost", (0,))
 
 
+def test_a_freeze_is_recorded_though_the_leaders_own_writes_hang(launch):
+    body = """
+        for _ in guard.iterate(range(10**6)):
+            time.sleep(900 * (rank == 1 and not held()))  # culprit
+            step()
+    """
+    job = launch(script(body), command=torchrun())
+    record = job.wait_for(
+        lambda: (each := job.record()) and sum(r.position.step > 0 for r in each.ranks) == 2 and each, "steps"
+    )
+    job.hang_the_record(record)
+    job.release()
+    assert job.verdict().ranks == (1,)
+
+
+def test_a_suspended_leader_is_at_fault_while_a_rank_in_its_folder_runs(launch):
+    own_folder = "import os; os.environ['STALLGUARD_DIR'] += '2' * (os.environ['RANK'] == '2')\n"
+    body = """
+        for number in guard.iterate(range(10**6)):
+            step()
+            if (number, rank) == (200, 0):
+                os.killpg(0, 19)  # culprit
+    """
+    incident = launch(own_folder + script(body), command=torchrun(3)).verdict()
+    assert (incident.cause, incident.ranks) == ("process_stopped", (0,))
+
+
 def test_two_jobs_in_one_directory_never_mix(launch, tmp_path):
     source = """
         import stallguard

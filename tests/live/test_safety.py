@@ -88,10 +88,7 @@ def test_a_directory_that_is_deleted(launch):
 
 
 def hang_the_record(job):
-    """Opening a FIFO blocks as a dead mount does."""
-    job.wait_for(lambda: list(job.directory.rglob("status.json")), "a record")
-    (folder,) = job.directory.glob("*/rank-0")
-    os.mkfifo(folder / f".status.json.{job.watchdogs()[0].pid}")
+    job.hang_the_record(job.wait_for(lambda: (record := job.record()) and record.ranks and record, "a record"))
 
 
 def test_a_directory_that_hangs(launch):

@@ -148,6 +148,11 @@ class Job:
                     found.append(process)
         return found
 
+    def hang_the_record(self, record):
+        """Rank 0's next status write opens a FIFO, which blocks as a dead mount does."""
+        (folder,) = self.directory.glob("*/rank-0")
+        until(lambda: _make_fifo(folder / f".status.json.{record.ranks[0].watchdog.pid}"), "a pause in the writes")
+
     def release(self):
         """Let a script go on that loops while `held()`."""
         (self.folder / "released").touch()
@@ -161,6 +166,12 @@ class Job:
         self.process.wait()
         if self.process.stdin:
             self.process.stdin.close()
+
+
+def _make_fifo(path):
+    with contextlib.suppress(FileExistsError):
+        os.mkfifo(path)
+    return path.is_fifo()
 
 
 def words(incident):

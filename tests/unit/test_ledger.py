@@ -82,11 +82,22 @@ def test_a_leader_that_has_finished_leaves_the_verdict_to_the_next():
     assert ledger.freeze
 
 
-def test_a_freeze_ends_when_the_blamed_rank_goes_on_though_another_still_waits():
+@pytest.mark.parametrize(("works_for", "recovered"), [(4, False), (15, True)])
+def test_a_freeze_ends_once_the_blamed_rank_keeps_going_though_another_still_waits(works_for, recovered):
     ledger = Ledger()
-    ledger.update(job(rank(0, ON_SOCKET), rank(1, WAITS)), 0, 0)
-    ledger.update(job(rank(0), rank(1, WAITS, seconds=30)), 5, 5)
-    assert [each.recovered for each in ledger.incidents.values()] == [True]
+    frozen_at(lambda now: job(rank(0, None if 5 <= now < 5 + works_for else ON_SOCKET), rank(1, WAITS)), ledger)
+    assert [each.recovered for each in ledger.incidents.values()] == [True] * recovered + [False]
+
+
+def test_a_peers_occasional_signs_of_life_do_not_shelter_a_rank_that_does_not_poll():
+    stuck = rank(1, replace(ON_SOCKET, cause=Cause.USER_CODE))
+    assert frozen_at(lambda now: job(rank(0) if now % 15 else rank(0, ON_SOCKET, life="data moves"), stuck))[0] == 4
+
+
+def test_a_hang_at_exit_ends_without_a_recovery():
+    ledger, hung = Ledger(), replace(ON_SOCKET, phase="exit")
+    frozen_at(lambda now: job(rank(0), rank(1, hung, ending=Ending("finished") if now else None)), ledger)
+    assert [(each.open, each.recovered) for each in ledger.incidents.values()] == [(False, False)]
 
 
 def test_the_last_stall_of_a_rank_that_has_finished_freezes_nobody():
@@ -101,3 +112,11 @@ def test_a_status_that_could_not_be_read_again_goes_out_of_date():
     peers.hear([rank(1, ON_SOCKET)], 100)
     peers.note_asking([1], 100)
     assert [peers.evidence(rank(0), now).absent for now in (120, 130)] == [[], [1]]
+
+
+def test_a_silent_ranks_last_stall_keeps_nobody_asking_the_store():
+    peers = Peers(Identity("job", 1, 2))
+    peers.hear([rank(0, ON_SOCKET)], 100)
+    peers.note_asking([0], 130)
+    assert peers.leader() is None
+    assert not peers.judges_a_stall()

@@ -13,6 +13,7 @@ from stallguard.model.incident import Cause, Incident
 
 _CLEAR_SECONDS = {"slowdown": 15.0, "backlog": 5.0}
 _CONFIRM_SECONDS = 3.0  # a freeze can be born old, and a moment's wrong evidence must not end the job
+_GOING_ON_SECONDS = 10.0  # longer than the gap between two stalls of a rank that keeps retrying
 _SAME_CONDITION_SECONDS = 1800.0  # one that comes back within this is the same incident
 _BETWEEN_RANKS = (Cause.UNEVEN_DATA, Cause.COLLECTIVE_MISMATCH, Cause.RANK_FAILED)
 
@@ -24,7 +25,7 @@ class Ledger:
         self.incidents: dict[int, Incident] = {}
         self.frozen_now = False  # the open freeze has stood for a moment, and the latest evidence confirms it
         self._patience = Patience()
-        self._frozen_at = 0.0
+        self._frozen_at = self._blamed_stood_at = 0.0
         self._began: dict[int, float] = {}
         self._last_seen: dict[int, float] = {}
         self._stalls: dict[int, int] = {}  # rank to stall id, from a freeze until training goes on
@@ -44,7 +45,7 @@ class Ledger:
 
     def follow(self, incidents: Iterable[Incident], now: float) -> None:
         """Another rank leads, and these are its incidents."""
-        self._patience.followed_at = now
+        self._patience.followed_at = self._blamed_stood_at = now
         self.adopt(incidents, now)
 
     def update(
@@ -78,18 +79,21 @@ class Ledger:
             watched = [status for status in job.ranks if status.rank in self._stalls]
             unchanged = any(stalls.get(status.rank) == self._stalls[status.rank] for status in watched)
             broke = any(status.failure or (status.ending and status.ending.outcome != "finished") for status in watched)
-            if (unchanged and (verdict or not self._blamed_go_on(current, job))) or (verdict and not watched):
+            if verdict or not self._blamed_go_on(current, job):
+                self._blamed_stood_at = now
+            if (unchanged and now - self._blamed_stood_at < _GOING_ON_SECONDS) or (verdict and not watched):
                 sharper = verdict and _is_sharper(verdict, current)
                 self._revise(verdict if verdict and sharper else current, current, now)
             else:
-                self._revise(replace(current, open=False, recovered=not broke), current, now)
+                recovered = not broke and current.phase != "exit"
+                self._revise(replace(current, open=False, recovered=recovered), current, now)
                 self._stalls = self._stalls if broke else {}
                 current = None
         elif not any(status.failure or status.ending for status in job.ranks):
             self._stalls = {}
         if verdict and not current and not any(each.kind == "crash" for each in self.incidents.values()):
             self._open(verdict, now, unix_time)
-            self._stalls, self._frozen_at = stalls, now
+            self._stalls, self._frozen_at, self._blamed_stood_at = stalls, now, now
         self.frozen_now = bool(verdict and self.freeze) and now - self._frozen_at >= _CONFIRM_SECONDS
 
     def _blamed_go_on(self, freeze: Incident, job: JobEvidence) -> bool:

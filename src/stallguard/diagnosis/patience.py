@@ -5,6 +5,7 @@ from math import inf
 
 from msgspec.structs import replace
 
+from stallguard.diagnosis.deadlines import extension_bound
 from stallguard.diagnosis.freezes import awaiting_a_peer, is_excused
 from stallguard.diagnosis.job import JobEvidence
 from stallguard.model.status import RankStatus, Stall
@@ -44,7 +45,8 @@ class Patience:
                 return status
             if goes_on and status.ending and status.ending.outcome == "finished":
                 return replace(status, stall=None)
-            if now - self._awaited_at.get((status.rank, stall.id), -inf) < stall.deadline:
+            since_awaited = now - self._awaited_at.get((status.rank, stall.id), -inf)
+            if stall.polling and since_awaited < stall.deadline and stall.seconds < extension_bound(stall.deadline):
                 return replace(status, stall=replace(stall, overdue=False))
             return status
 

@@ -131,7 +131,7 @@ def _read_node(folder: Path) -> _Node:
     incidents: dict[int, Incident] = {}
     for rank in files.ranks_in(folder):
         status = read_status(folder, rank)
-        if status is None or status.incidents or rank == started.identity.rank:  # only a leader has incidents
+        if status is None or status.incidents or rank == started.identity.rank:  # other journals hold none
             events = files.read_lines(files.rank_folder(folder, rank) / files.EVENTS, files.event_decoder)
             status = status or _status_from_journal(events, _timeline(folder, rank))
             _update(incidents, (event.incident for event in events if isinstance(event, files.IncidentNoted)))

@@ -36,6 +36,7 @@ class Round:
     incidents: Sequence[Incident]
     capture: Capture | None
     leads: bool
+    records: bool  # this rank writes the job's incidents
     tracker: WandbLink | None  # only on the rank that speaks to W&B
 
 
@@ -99,16 +100,16 @@ class Courier:
 
         def save_stacks(writer: RankWriter) -> None:
             groups[:] = _stack_groups(now, incident, writer)
-            if now.leads and groups:
+            if now.records and groups:
                 writer.save_stacks(incident.number, groups, stacks_text(groups))
             if groups:
                 saved.append(str(files.incident_folder(writer.job, incident.number) / files.STACKS_TEXT))
 
         def note(writer: RankWriter) -> None:
-            if now.leads:
+            if now.records:
                 writer.note(files.IncidentNoted(time.time(), incident))
 
-        if now.leads or now.tracker:
+        if now.records or now.tracker:
             if with_stacks:
                 now.membership.write(save_stacks)
             now.membership.write(note).wait(_STEP_SECONDS)

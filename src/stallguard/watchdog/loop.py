@@ -151,12 +151,21 @@ class Watchdog:
             tracker_rank = next((each.rank for each in job.ranks if each.has_tracker and not each.retired), None)
             if job.world_size > 1 and (warning := length_warning(job)):
                 self._voice.warn_once("lengths", warning)
-            status = replace(status, incidents=self._published_incidents(), tracker_rank=tracker_rank)
+            status = replace(status, tracker_rank=tracker_rank)
         if ledger.freeze:
             self._observer.mark_freeze()
         tracker = self._tracker if tracker_rank == status.rank else None
+        if records := leader is None or membership.records_for(leader):
+            status = replace(status, incidents=self._published_incidents())
         this_round = Round(
-            facts, membership, job, list(ledger.incidents.values()), self._observer.capture, leader is None, tracker
+            facts,
+            membership,
+            job,
+            list(ledger.incidents.values()),
+            self._observer.capture,
+            leader is None,
+            records,
+            tracker,
         )
         return replace(status, abort=self._abort.stage), this_round
 
@@ -205,7 +214,7 @@ class Watchdog:
         if aborted or all(each.ending for each in membership.peers.statuses()):
             self._ledger.close_all()  # otherwise the next rank takes them over
         this_round = dataclasses.replace(last, incidents=list(self._ledger.incidents.values()))
-        incidents = self._published_incidents() if last.leads else ()
+        incidents = self._published_incidents() if last.records else ()
         status = replace(self._status, incidents=incidents, abort="killing" if aborted else "")
         self._courier.deliver(this_round)
         self._courier.worker.drain(3)

@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stallguard.model.beat import Facts
+from stallguard.model.incident import Cause
 from stallguard.model.stacks import Capture
 from stallguard.model.status import RankStatus
 from stallguard.model.version import VERSION
@@ -34,7 +35,9 @@ class Membership:
         self._trainer, self._disk = trainer, disk
         self._read: deque[tuple[list[int], list[RankStatus]]] = deque()
         self._not_on_disk: set[int] = set()
+        self._lagging: set[int] = set()
         self._relayed_a_stall = False
+        self._disk_idle_at = self.joined_at
         self._published: RankStatus | None = None
         self._published_at = self._read_at = self._sampled_at = 0.0
         self._saved_capture: object = None
@@ -43,8 +46,13 @@ class Membership:
 
     @property
     def needs_trainer_to_hear(self) -> bool:
-        """The store is reached through the training process, so no peer on it is heard while that is stopped."""
-        return bool(self._not_on_disk)
+        """The store is reached through the training process. While that is stopped, only the disk tells who runs."""
+        stalls = [each.stall for each in self.peers.statuses() if each.stall and each.rank not in self._not_on_disk]
+        return bool(self._not_on_disk) and all(each.finding.cause == Cause.PROCESS_STOPPED for each in stalls)
+
+    def records_for(self, leader: RankStatus) -> bool:
+        """The next rank writes the incidents of a leader whose own writes hang."""
+        return leader.rank in self._lagging and self.identity.rank == leader.rank + 1
 
     def write(self, action: Callable[[RankWriter], object]) -> threading.Event:
         return self._disk.submit(lambda: action(self.writer or self._join()))
@@ -69,7 +77,7 @@ class Membership:
             self._saved_capture = stacks
             self.write(lambda writer: writer.save_capture(capture))
         self.write(lambda writer: writer.publish(status))
-        if self._not_on_disk:
+        if self._not_on_disk or self._must_bypass_disk(now):
             self._relay([])
 
     def add_sample(self, status: RankStatus, now: float, *, force: bool = False) -> None:
@@ -87,21 +95,24 @@ class Membership:
             self.peers.hear(found, now)
             self.peers.note_asking(asked, now)
             # A rank whose writes hang can still be heard through the store.
-            current = {status.rank for status in found if not self.peers.is_lagging(status, now)}
+            self._lagging = {status.rank for status in found if self.peers.is_lagging(status, now)}
+            current = {status.rank for status in found} - self._lagging
             self._not_on_disk = (self._not_on_disk | set(asked)).intersection(self.peers.wanted()) - current
         relayed = [
             decode_status(self._trainer.peer_statuses.popleft()) for _ in range(len(self._trainer.peer_statuses))
         ]
         self.peers.hear(filter(None, relayed), now)
+        if self._disk.idle:
+            self._disk_idle_at = now
         due = now - self._read_at >= (self._period(0.4) if urgent else HEALTHY_SECONDS - 1)
         if due and self._disk.idle and (wanted := self.peers.wanted()):
             self._read_at = now
             self._disk.submit(lambda: self._read_peers(wanted))
             if remote := [rank for rank in wanted if rank in self._not_on_disk]:
                 self._relay(remote)
-        elif due and self.identity.world_size > 1 and now - self._read_at > HEALTHY_SECONDS:
+        elif due and self._must_bypass_disk(now):
             self._read_at = now
-            self._relay(self.peers.wanted())  # the disk hangs, and the store may still carry
+            self._relay(self.peers.wanted())
 
     def listen_now(self) -> None:
         """Waits a moment for the disk."""
@@ -117,6 +128,10 @@ class Membership:
             self.publish(status, None, time.monotonic(), force=True)
         else:
             self._disk.submit(lambda: self.writer.discard() if self.writer else None)
+
+    def _must_bypass_disk(self, now: float) -> bool:
+        """The disk hangs, and the store may still carry."""
+        return self.identity.world_size > 1 and now - self._disk_idle_at > HEALTHY_SECONDS
 
     def _period(self, seconds: float) -> float:
         """A large job is gentler with its file system."""
@@ -154,12 +169,9 @@ class Membership:
     def _relay(self, wanted: list[int]) -> None:
         status = self._published
         # Outside a fit the store's host may be about to exit, and torch would complain of it.
-        if status and (status.position.in_fit or status.stall or self._relayed_a_stall or self._judges_a_stall()):
+        if status and (status.position.in_fit or status.stall or self._relayed_a_stall or self.peers.judges_a_stall()):
             self._relayed_a_stall = status.stall is not None
             self._trainer.send(messages.Relay(encode_status(status), tuple(wanted)))
-
-    def _judges_a_stall(self) -> bool:
-        return not self.peers.leader() and any(each.stall and not each.ending for each in self.peers.statuses())
 
 
 def _news(status: RankStatus) -> object:

@@ -48,6 +48,11 @@ class Peers:
     def statuses(self) -> list[RankStatus]:
         return [status for status, _ in self._heard.values()]
 
+    def judges_a_stall(self) -> bool:
+        """Whether we lead, and a rank that can still be heard is stalled."""
+        stalled = (each for each in self.statuses() if each.stall and not each.ending)
+        return not self.leader() and not all(map(self._is_silent, stalled))
+
     def is_lagging(self, status: RankStatus, now: float) -> bool:
         """Whether a status just read is older than a rank at work would have left it."""
         latest, new_at = self._heard[status.rank]
