@@ -60,6 +60,21 @@ def test_a_rank_that_has_stopped_polling_is_not_blamed_when_the_leader_pauses(la
     launch(script(body), command=torchrun(), abort_after=20).ends_well()
 
 
+def test_a_rank_that_looks_for_its_peers_export_a_set_number_of_times(launch):
+    body = """
+        for number in guard.iterate(range(100)):
+            if (number, rank) == (50, 0):
+                export(32)
+                open("exported", "w").close()
+            for attempt in range(60 * ((number, rank) == (50, 1))):
+                if os.path.exists("exported"):
+                    break
+                time.sleep(10)
+            step()
+    """
+    is_silent(launch(EXPORT + script(body), command=torchrun(), abort_after=30))
+
+
 def test_ranks_that_are_suspended_in_turn_during_a_long_export(launch):
     body = """
         for number in guard.iterate(range(100)):
@@ -71,16 +86,18 @@ def test_ranks_that_are_suspended_in_turn_during_a_long_export(launch):
     is_silent(launch(EXPORT + script(body), command=torchrun(), abort_after=6))
 
 
-def test_a_suspended_job_that_shares_no_folder(launch):
+@pytest.mark.parametrize("folders", ["12", "112"])
+def test_a_suspended_job_whose_nodes_share_no_folder(launch, folders):
+    by_node = f"import os; os.environ['STALLGUARD_DIR'] += '/' + '{folders}'[int(os.environ['RANK'])]\n"
     body = """
         for number in guard.iterate(range(400)):
             step()
             if number == 300:
                 import subprocess
-                subprocess.Popen(f"sleep 25; kill -CONT -{os.getpgrp()}", shell=True, start_new_session=True)
+                subprocess.Popen(f"sleep 35; kill -CONT -{os.getpgrp()}", shell=True, start_new_session=True)
                 os.killpg(0, 19)
     """
-    is_silent(launch(OWN_FOLDERS + script(body), command=torchrun(), abort_after=6))
+    is_silent(launch(by_node + script(body), command=torchrun(len(folders)), abort_after=6))
 
 
 def test_a_last_export_in_a_job_that_shares_no_folder(launch):

@@ -1,6 +1,7 @@
 """Real jobs of several ranks on one host."""
 
 import textwrap
+import time
 
 from support.jobs import until, words
 from support.ranks import PREAMBLE, script, torchrun
@@ -121,9 +122,17 @@ def test_a_freeze_is_recorded_though_the_leaders_own_writes_hang(launch):
     record = job.wait_for(
         lambda: (each := job.record()) and sum(r.position.step > 0 for r in each.ranks) == 2 and each, "steps"
     )
-    job.hang_the_record(record)
+    fifo = job.hang_the_record(record)
     job.release()
     assert job.verdict().ranks == (1,)
+
+    # The leader may have dropped writes meanwhile, so readers must still be led to rank 1's journal.
+    with open(fifo.rename(job.folder / "fifo"), "rb") as disk:
+        disk.read()
+    job.wait_for(lambda: job.record().ranks[0].incidents, "the leader's status")
+    later = time.time() + 5
+    job.wait_for(lambda: job.record().ranks[1].sample.time > later, "a later status")
+    assert job.record().ranks[1].incidents
 
 
 def test_a_suspended_leader_is_at_fault_while_a_rank_in_its_folder_runs(launch):

@@ -151,7 +151,9 @@ class Job:
     def hang_the_record(self, record):
         """Rank 0's next status write opens a FIFO, which blocks as a dead mount does."""
         (folder,) = self.directory.glob("*/rank-0")
-        until(lambda: _make_fifo(folder / f".status.json.{record.ranks[0].watchdog.pid}"), "a pause in the writes")
+        fifo = folder / f".status.json.{record.ranks[0].watchdog.pid}"
+        until(lambda: _make_fifo(fifo), "a pause in the writes")
+        return fifo
 
     def release(self):
         """Let a script go on that loops while `held()`."""

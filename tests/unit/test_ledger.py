@@ -10,6 +10,8 @@ from stallguard.watchdog.peers import Peers
 from support.evidence import ON_SOCKET, STOPPED, WAITS, job, rank
 
 SLOW = Finding(Cause.DATA_LOADING, "waits for data", "Cache it.", topic="pace")
+SLEEPS = replace(ON_SOCKET, cause=Cause.USER_CODE)
+EXPORTS = rank(0, ON_SOCKET, life="data moves")
 
 
 def replay(*moments):
@@ -44,21 +46,54 @@ def test_a_slowdown_that_comes_and_goes_is_one_incident():
 
 
 def polls(number, seconds):
-    status = rank(number, replace(ON_SOCKET, cause=Cause.USER_CODE), seconds=seconds)
+    status = rank(number, SLEEPS, seconds=seconds)
     return replace(status, stall=replace(status.stall, polling=True))
 
 
-def frozen_at(evidence, ledger=None):
+def frozen_at(evidence, ledger=None, abort_after=0):
     """The seconds at which an abort would be allowed."""
     ledger, seconds = ledger or Ledger(), []
     for now in range(100):
         ledger.update(evidence(now), now, now)
-        seconds += [now] * ledger.frozen_now
+        seconds += [now] * ledger.is_frozen_for(abort_after, now)
     return seconds
 
 
 def test_a_freeze_that_is_born_old_must_stand_for_a_moment():
     assert frozen_at(lambda now: job(rank(0, ON_SOCKET, seconds=900 + now)))[0] == 3
+
+
+def test_work_before_a_freeze_does_not_count_towards_an_abort():
+    def evidence(now):
+        return job(rank(0, ON_SOCKET, seconds=900 + now, life="data moves" * (now <= 10)))
+
+    assert frozen_at(evidence, abort_after=60)[0] == 10 + 60
+
+
+def test_a_wait_for_a_peers_work_does_not_count_towards_an_abort():
+    def evidence(now):
+        return job(EXPORTS if now <= 10 else rank(0, WAITS), polls(1, 900 + now))
+
+    assert frozen_at(evidence, abort_after=60)[0] == 10 + 60
+
+
+def test_a_peers_work_does_not_put_off_the_abort_of_a_rank_that_is_stuck_by_itself():
+    ledger = Ledger()
+    assert frozen_at(lambda now: job(EXPORTS, rank(1, ON_SOCKET, seconds=20 + now)), ledger, abort_after=60)[0] == 40
+    assert ledger.freeze.ranks == (1,)  # though both stand on one line
+
+
+def test_a_rank_that_sleeps_through_its_peers_work_has_time_to_see_the_result():
+    def evidence(now):
+        return job(EXPORTS if now <= 50 else rank(0, WAITS), rank(1, SLEEPS, seconds=30 + now))
+
+    assert frozen_at(evidence)[0] == 50 + 20 + 3
+
+
+def test_a_freeze_ends_once_the_blamed_rank_goes_on_to_long_work():
+    ledger, exports = Ledger(), replace(EXPORTS, stall=replace(EXPORTS.stall, id=2))
+    frozen_at(lambda now: job(rank(0, ON_SOCKET) if now < 5 else exports, rank(1, WAITS)), ledger)
+    assert [each.recovered for each in ledger.incidents.values()] == [True]
 
 
 @pytest.mark.parametrize("done", [rank(0, WAITS, seconds=4), rank(0, ending=Ending("finished"))])
@@ -89,9 +124,8 @@ def test_a_freeze_ends_once_the_blamed_rank_keeps_going_though_another_still_wai
     assert [each.recovered for each in ledger.incidents.values()] == [True] * recovered + [False]
 
 
-def test_a_peers_occasional_signs_of_life_do_not_shelter_a_rank_that_does_not_poll():
-    stuck = rank(1, replace(ON_SOCKET, cause=Cause.USER_CODE))
-    assert frozen_at(lambda now: job(rank(0) if now % 15 else rank(0, ON_SOCKET, life="data moves"), stuck))[0] == 4
+def test_a_peers_occasional_signs_of_life_shelter_a_rank_that_does_not_poll_only_once():
+    assert frozen_at(lambda now: job(rank(0) if now % 15 else EXPORTS, rank(1, SLEEPS)))[0] == 20 + 3
 
 
 def test_a_hang_at_exit_ends_without_a_recovery():

@@ -105,11 +105,11 @@ def awaiting_a_peer(job: JobEvidence) -> list[RankStatus]:
 def _blame(
     job: JobEvidence, suspects: list[RankStatus], waiting: list[RankStatus], holding: list[RankStatus]
 ) -> Incident:
-    def kind(status: RankStatus) -> tuple[Cause, str]:
+    def kind(status: RankStatus) -> tuple[Cause, str, bool]:
         finding = finding_of(status)
-        return finding.cause, place_of(finding.location) if finding.location else ""
+        return finding.cause, place_of(finding.location) if finding.location else "", bool(_stall(status).life)
 
-    # Ranks that stand on the same line are at fault together, whichever deadline came first.
+    # Ranks that are stuck on the same line are at fault together, whichever deadline came first.
     groups = grouped([(status, kind(status)) for status in holding])
     lead = min(
         suspects,

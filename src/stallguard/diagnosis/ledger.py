@@ -10,6 +10,7 @@ from stallguard.diagnosis.freezes import judge_freeze
 from stallguard.diagnosis.job import JobEvidence
 from stallguard.diagnosis.patience import Patience
 from stallguard.model.incident import Cause, Incident
+from stallguard.model.status import RankStatus
 
 _CLEAR_SECONDS = {"slowdown": 15.0, "backlog": 5.0}
 _CONFIRM_SECONDS = 3.0  # a freeze can be born old, and a moment's wrong evidence must not end the job
@@ -23,7 +24,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.incidents: dict[int, Incident] = {}
-        self.frozen_now = False  # the open freeze has stood for a moment, and the latest evidence confirms it
+        self._frozen_now = False  # the open freeze has stood for a moment, and the latest evidence confirms it
         self._patience = Patience()
         self._frozen_at = self._blamed_stood_at = 0.0
         self._began: dict[int, float] = {}
@@ -33,6 +34,13 @@ class Ledger:
     @property
     def freeze(self) -> Incident | None:
         return next((each for each in self.incidents.values() if each.open and each.kind == "freeze"), None)
+
+    def is_frozen_for(self, seconds: float, now: float) -> bool:
+        """Honest work before a freeze is part of its stall, but no reason to give the job up."""
+        freeze = self.freeze
+        if not (freeze and self._frozen_now):
+            return False
+        return min(freeze.seconds, self._patience.since_work(freeze.ranks, now)) >= seconds
 
     def adopt(self, incidents: Iterable[Incident], now: float) -> None:
         """Take over what another rank has concluded, so that nothing is reported twice."""
@@ -94,15 +102,17 @@ class Ledger:
         if verdict and not current and not any(each.kind == "crash" for each in self.incidents.values()):
             self._open(verdict, now, unix_time)
             self._stalls, self._frozen_at, self._blamed_stood_at = stalls, now, now
-        self.frozen_now = bool(verdict and self.freeze) and now - self._frozen_at >= _CONFIRM_SECONDS
+        self._frozen_now = bool(verdict and self.freeze) and now - self._frozen_at >= _CONFIRM_SECONDS
 
     def _blamed_go_on(self, freeze: Incident, job: JobEvidence) -> bool:
         """The others may still be waiting for them, as through a long loop that one rank runs alone."""
-        going_on = {
-            status.rank
-            for status in job.ranks
-            if status.position.in_fit and not (status.stall or status.failure or status.ending)
-        }
+
+        def goes_on(status: RankStatus) -> bool:
+            stall = status.stall
+            works = not stall or (bool(stall.life) and stall.id != self._stalls.get(status.rank))
+            return works and status.position.in_fit and not (status.failure or status.ending)
+
+        going_on = {status.rank for status in job.ranks if goes_on(status)}
         blamed = set(freeze.ranks)
         return bool(blamed) and blamed <= going_on & self._stalls.keys() and freeze.cause not in _BETWEEN_RANKS
 

@@ -1,6 +1,7 @@
 """Evidence that looks like a freeze only because the ranks do not all see, say and hear things at the same moment."""
 
 import dataclasses
+from collections.abc import Sequence
 from math import inf
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from stallguard.model.status import RankStatus, Stall
 
 _RESUME_SECONDS = 5.0  # the ranks of a resumed job do not all say so at once
 _TAKEOVER_SECONDS = 10.0
+_SAME_WORK_SECONDS = 10.0  # a peer's next stall takes two looks to show its signs of life
 
 
 class Patience:
@@ -22,6 +24,11 @@ class Patience:
         self._excused_until = -inf
         self._excused: dict[int, Stall] = {}
         self._awaited_at: dict[tuple[int, int], float] = {}  # by rank and stall id
+        self._worked_at: dict[int, float] = {}
+
+    def since_work(self, ranks: Sequence[int], now: float) -> float:
+        """Since one of these ranks, or else of all, showed life in a stall or waited for a peer that worked."""
+        return now - max((self._worked_at.get(rank, -inf) for rank in ranks or self._worked_at), default=-inf)
 
     def is_too_soon(self, job: JobEvidence, now: float) -> bool:
         """What a rank said while the job was suspended or paused counts only once it has said so anew."""
@@ -35,9 +42,7 @@ class Patience:
 
     def weighed(self, job: JobEvidence, now: float) -> JobEvidence:
         """Without the last stall of a rank that has finished, and with time for a poller to see its peer's result."""
-        under_way = {(status.rank, status.stall.id) for status in job.ranks if status.stall}
-        self._awaited_at = {key: at for key, at in self._awaited_at.items() if key in under_way}
-        self._awaited_at |= {(status.rank, status.stall.id): now for status in awaiting_a_peer(job) if status.stall}
+        self._note_work(job, now)
         goes_on = not all(status.ending for status in job.ranks)
 
         def weigh(status: RankStatus) -> RankStatus:
@@ -46,8 +51,19 @@ class Patience:
             if goes_on and status.ending and status.ending.outcome == "finished":
                 return replace(status, stall=None)
             since_awaited = now - self._awaited_at.get((status.rank, stall.id), -inf)
-            if stall.polling and since_awaited < stall.deadline and stall.seconds < extension_bound(stall.deadline):
+            if since_awaited < stall.deadline and stall.seconds < extension_bound(stall.deadline):
                 return replace(status, stall=replace(stall, overdue=False))
             return status
 
         return dataclasses.replace(job, ranks=list(map(weigh, job.ranks)))
+
+    def _note_work(self, job: JobEvidence, now: float) -> None:
+        stalls = {status.rank: status.stall for status in job.ranks if status.stall}
+        under_way = {(rank, stall.id) for rank, stall in stalls.items()}
+        self._awaited_at = {key: at for key, at in self._awaited_at.items() if key in under_way}
+        self._worked_at |= {rank: now for rank, stall in stalls.items() if stall.life}
+        for rank in (status.rank for status in awaiting_a_peer(job)):
+            key = rank, stalls[rank].id
+            # A plain sleep may be a poll or a hang, so it gets the benefit of one stretch of work only.
+            if stalls[rank].polling or now - self._awaited_at.get(key, now) < _SAME_WORK_SECONDS:
+                self._awaited_at[key] = self._worked_at[rank] = now

@@ -113,7 +113,7 @@ class RankStatus(Struct, frozen=True, omit_defaults=True, gc=False):
     retired: bool = False  # its watchdog has finished
     has_tracker: bool = False
     label: str = ""  # stands for "Rank N" where a dump gives no rank
-    # The rest is set by the rank that leads, and `incidents` also by one that records for it.
+    # The rest is set by the rank that leads, and `incidents` also by one that has recorded any.
     incidents: tuple[Incident, ...] = ()
     tracker_rank: int | None = None
     abort: AbortStage = ""

@@ -37,7 +37,7 @@ class Abort:
     def advance(self, this_round: Round, ledger: Ledger, courier: Courier, now: float) -> None:
         freeze, limit, leads = ledger.freeze, this_round.facts.options.abort_after, this_round.leads
         if not self.stage:
-            if leads and freeze and ledger.frozen_now and limit is not None and freeze.seconds >= limit:
+            if leads and freeze and limit is not None and ledger.is_frozen_for(limit, now):
                 self._voice.notice(
                     f"aborting the job after {duration(freeze.seconds)} frozen (abort_after is {duration(limit)})."
                 )

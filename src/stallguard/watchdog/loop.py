@@ -155,7 +155,8 @@ class Watchdog:
         if ledger.freeze:
             self._observer.mark_freeze()
         tracker = self._tracker if tracker_rank == status.rank else None
-        if records := leader is None or membership.records_for(leader):
+        records = leader is None or membership.records_for(leader)
+        if records or self._status.incidents:  # they tell a reader that this rank's journal holds some
             status = replace(status, incidents=self._published_incidents())
         this_round = Round(
             facts,
@@ -214,7 +215,7 @@ class Watchdog:
         if aborted or all(each.ending for each in membership.peers.statuses()):
             self._ledger.close_all()  # otherwise the next rank takes them over
         this_round = dataclasses.replace(last, incidents=list(self._ledger.incidents.values()))
-        incidents = self._published_incidents() if last.records else ()
+        incidents = self._published_incidents() if last.records or self._status.incidents else ()
         status = replace(self._status, incidents=incidents, abort="killing" if aborted else "")
         self._courier.deliver(this_round)
         self._courier.worker.drain(3)

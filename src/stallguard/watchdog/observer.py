@@ -15,7 +15,7 @@ from stallguard.diagnosis.stalls import StallTracker
 from stallguard.diagnosis.trends import Trends
 from stallguard.diagnosis.window import last
 from stallguard.model.beat import StackSample
-from stallguard.model.incident import Finding, Location, Outcome
+from stallguard.model.incident import Cause, Finding, Location, Outcome
 from stallguard.model.readings import GpuReading, HostReading, Sample
 from stallguard.model.stacks import Capture, Frame, Stack
 from stallguard.model.status import Ending, RankStatus, Stall
@@ -184,7 +184,11 @@ class Observer:
 
     def _stall(self) -> Stall | None:
         stall = self.stalls.stall()
-        return replace(stall, excuse="the job is suspended") if stall and self._suspended else stall
+        if not self._suspended:
+            return stall
+        # Forgiven time brings no look, yet the ranks that share our folder must hear of the suspension.
+        stall = stall or Stall(self.stalls.id, 0.0, 0, Finding(Cause.PROCESS_STOPPED, "is suspended", ""))
+        return replace(stall, excuse="the job is suspended")
 
     def _take_looks(self) -> None:
         while self._looks.taken:
