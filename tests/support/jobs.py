@@ -16,7 +16,7 @@ from stallguard.cli import CommandError
 from stallguard.cli.jobs import load_job
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 180  # bounds a wait on a crowded machine; no test measures speed
+PATIENCE = 300  # bounds a wait on a crowded machine; no test measures speed
 
 
 def until(condition, what, seconds=PATIENCE):
