@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.ranks import script, torchrun
+from support.ranks import in_folders, script, torchrun
 
 pytestmark = pytest.mark.healthy
 
@@ -12,7 +12,6 @@ def export(seconds):
         for _ in range(10 * seconds):
             file.write(bytes(99_999)), time.sleep(0.1)
 """
-OWN_FOLDERS = "import os; os.environ['STALLGUARD_DIR'] += '/' + os.environ['RANK']\n"
 
 
 def is_silent(job):
@@ -88,7 +87,6 @@ def test_ranks_that_are_suspended_in_turn_during_a_long_export(launch):
 
 @pytest.mark.parametrize("folders", ["12", "112"])
 def test_a_suspended_job_whose_nodes_share_no_folder(launch, folders):
-    by_node = f"import os; os.environ['STALLGUARD_DIR'] += '/' + '{folders}'[int(os.environ['RANK'])]\n"
     body = """
         for number in guard.iterate(range(400)):
             step()
@@ -97,7 +95,7 @@ def test_a_suspended_job_whose_nodes_share_no_folder(launch, folders):
                 subprocess.Popen(f"sleep 35; kill -CONT -{os.getpgrp()}", shell=True, start_new_session=True)
                 os.killpg(0, 19)
     """
-    is_silent(launch(by_node + script(body), command=torchrun(len(folders)), abort_after=6))
+    is_silent(launch(in_folders(folders) + script(body), command=torchrun(len(folders)), abort_after=6))
 
 
 def test_a_last_export_in_a_job_that_shares_no_folder(launch):
@@ -106,7 +104,7 @@ def test_a_last_export_in_a_job_that_shares_no_folder(launch):
             export(28 * ((number, rank) == (99, 0)))
             step()
     """
-    is_silent(launch(OWN_FOLDERS + EXPORT + script(body) + "time.sleep(4)", command=torchrun()))
+    is_silent(launch(in_folders("12") + EXPORT + script(body) + "time.sleep(4)", command=torchrun()))
 
 
 def test_an_export_that_holds_up_the_leaders_own_record(launch):

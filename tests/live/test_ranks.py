@@ -4,7 +4,7 @@ import textwrap
 import time
 
 from support.jobs import until, words
-from support.ranks import PREAMBLE, script, torchrun
+from support.ranks import PREAMBLE, in_folders, script, torchrun
 
 
 def test_a_barrier_on_one_rank_is_a_mismatch_and_the_abort_ends_all(launch):
@@ -136,14 +136,13 @@ def test_a_freeze_is_recorded_though_the_leaders_own_writes_hang(launch):
 
 
 def test_a_suspended_leader_is_at_fault_while_a_rank_in_its_folder_runs(launch):
-    own_folder = "import os; os.environ['STALLGUARD_DIR'] += '2' * (os.environ['RANK'] == '2')\n"
     body = """
         for number in guard.iterate(range(10**6)):
             step()
             if (number, rank) == (200, 0):
                 os.killpg(0, 19)  # culprit
     """
-    incident = launch(own_folder + script(body), command=torchrun(3)).verdict()
+    incident = launch(in_folders(["", "", "2"]) + script(body), command=torchrun(3)).verdict()
     assert (incident.cause, incident.ranks) == ("process_stopped", (0,))
 
 

@@ -23,5 +23,10 @@ def script(body):
     return PREAMBLE + "with guard:\n" + textwrap.indent(textwrap.dedent(body), "    ")
 
 
+def in_folders(suffixes):
+    """A first line for a script: each rank adds its suffix to the directory. `Job.record` reads the bare one."""
+    return f"import os; os.environ['STALLGUARD_DIR'] += {suffixes!r}[int(os.environ['RANK'])]\n"
+
+
 def torchrun(ranks=2):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
