@@ -215,7 +215,7 @@ class Watchdog:
         if aborted or all(each.ending for each in membership.peers.statuses()):
             self._ledger.close_all()  # otherwise the next rank takes them over
         this_round = dataclasses.replace(last, incidents=list(self._ledger.incidents.values()))
-        incidents = self._published_incidents() if last.records or self._status.incidents else ()
+        incidents = self._published_incidents() if self._status.incidents else ()
         status = replace(self._status, incidents=incidents, abort="killing" if aborted else "")
         self._courier.deliver(this_round)
         self._courier.worker.drain(3)
