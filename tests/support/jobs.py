@@ -8,6 +8,7 @@ import sys
 import textwrap
 import time
 import uuid
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from stallguard.cli.jobs import load_job
 
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 300  # bounds a wait on a crowded machine; no test measures speed
+_ports = cycle(10_000 + os.getpid() % 200 * 100 + offset for offset in range(100))
 
 
 def until(condition, what, seconds=PATIENCE):
@@ -28,8 +30,11 @@ def until(condition, what, seconds=PATIENCE):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """From this worker's own block below the kernel's range, so nobody is given it while the job starts up."""
+    for port in islice(_ports, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def environment(folder, **more):
