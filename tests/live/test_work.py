@@ -331,7 +331,7 @@ def test_a_hang_that_looks_busy_is_named(launch, name):
     job = launch(PREAMBLE + textwrap.dedent(body), timeout=5)
     job.wait_for(lambda: job.incidents("freeze") or (job.is_seen_standing_for(0).seconds > 40), "a verdict")
     (incident,) = job.incidents("freeze")
-    if incident.cause == "unknown":  # on a crowded core, one capture may find it between two waits
+    if incident.cause == "unknown" and "wakes_now_and_then" in name:  # a capture may find it between two waits
         incident = job.verdict(cause=cause)
     assert incident.cause == cause, incident
     assert all(word in words(incident) for word in mentions), incident
@@ -355,6 +355,16 @@ ENDS_BY_ITSELF = {
         time.sleep(14)
         signal.setitimer(signal.ITIMER_REAL, 0)
     """,
+    "one_sleep_of_a_queues_producer": """
+        items = queue.Queue()
+        def hand_over(item):
+            items.put(item)
+        def produce(items):
+            time.sleep(14)
+            hand_over(1)
+        threading.Thread(target=produce, args=[items]).start()
+        items.get()
+    """,
     "a_counted_retry": """
         attempt = 0
         while attempt < 70:
@@ -372,6 +382,25 @@ def test_a_wait_that_ends_by_itself_is_reported_and_not_aborted(launch, name):
     job = launch(PREAMBLE + textwrap.dedent(ENDS_BY_ITSELF[name]), timeout=4, abort_after=4)
     assert job.finish() == 0, job.output
     assert [each.cause for each in job.incidents("freeze")] == ["user_code"]
+
+
+@pytest.mark.healthy
+def test_work_under_a_lock_file_is_no_wait_for_it(launch):
+    body = """
+        import numpy
+        def prepare(lock_file):
+            while os.path.exists(lock_file):
+                time.sleep(1)
+            open(lock_file, "w").close()
+            matrix, end = numpy.eye(900), threading.Timer(14, int)
+            end.start()
+            while end.is_alive():
+                numpy.linalg.svd(matrix + 1)
+        prepare("prepare.lock")
+    """
+    job = launch(PREAMBLE + textwrap.dedent(body), timeout=4, abort_after=4)
+    job.is_seen_standing_for(7)
+    job.ends_well()
 
 
 def test_taking_native_stacks_does_not_make_one_wait_look_like_a_poll(launch):

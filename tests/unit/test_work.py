@@ -7,7 +7,9 @@ import threading
 import time
 
 import pytest
+from msgspec.structs import replace
 
+from sim.captures import capture_of
 from stallguard.decide.rank.changes import History, compare
 from stallguard.decide.rank.work import StallHistory, judge_work
 from stallguard.explain.rank_evidence import RankEvidence
@@ -31,6 +33,49 @@ from support.spellings import generated, states_of
 def test_every_spelling_gets_one_verdict(seed):
     state, scripts = generated(seed)
     assert {name: states_of(script) for name, script in scripts.items()} == {name: {state} for name in scripts}
+
+
+LINES = (
+    "fcntl.flock(file, LOCK_EX)",
+    "with lock:",
+    "answer = input()",
+    "print(row)",
+    "data = server.recv(1)",
+    "os.system(command)",
+    "pattern.match(text)",
+    "time.sleep(1)",
+)
+
+
+def judged(kind, sensors, **words):
+    """Over 20 s, beside a thread that counts down and a native one that reads. `words` replace those of the source."""
+    history, earlier, found = StallHistory(), None, []
+    for seconds in range(2, 22, 2):
+        capture = capture_of(kind, 7, seconds, sensors=sensors)
+        (process,) = capture.processes
+        (thread,) = process.threads
+        counter = capture_of("loop", 9, seconds).processes[0].threads[0]
+        lock_file = "/cache/a.lock" if "exists" in words.get("calls", ()) else ""
+        threads = (
+            replace(thread, stack=tuple(replace(each, **words) for each in thread.stack), lock_file=lock_file),
+            replace(counter, id=2, main=False),
+            Thread(3, bytes_read=seconds * 10**6),
+        )
+        capture = replace(capture, processes=(replace(process, threads=threads),))
+        rank = RankEvidence(capture, earlier, 2.0)
+        history, work = judge_work(history, rank, diagnose(rank), seconds)
+        earlier = capture
+        found.append(work)
+    return found
+
+
+@pytest.mark.parametrize("sensors", ["work", "blind", "silent"])
+@pytest.mark.parametrize("kind", ["lock", "socket", "nap", "retry", "poll", "loop", "spin", "export", "compute"])
+def test_the_words_of_the_source_have_no_say(kind, sensors):
+    without_source = judged(kind, sensors, code="")
+    for code in LINES:
+        for calls in ((), ("requests", "get"), ("exists", "sleep")):
+            assert judged(kind, sensors, code=code, calls=calls, blocks=("try:", "while True:")) == without_source
 
 
 def changes_in(captures):

@@ -43,6 +43,12 @@ def bystanders(rank: RankEvidence) -> list[Actor]:
     return threads + [main_actor(each) for each in _programs(first, rank)]
 
 
+def sharing_its_queue(actor: Actor) -> list[Actor]:
+    """The threads that may be at the other end of the queue that it waits on."""
+    others = other_threads(actor) if Mark.QUEUE in actor.doing else ()
+    return [each for each in others if each.line and _shares_what_it_waits_for(actor, each)]
+
+
 def _threads(actor: Actor, polls: bool) -> Iterator[Actor]:
     if not actor.stack:  # another program, any of whose threads may do its work
         yield from (Actor(actor.process, each) for each in actor.process.threads if not each.stack)
@@ -100,12 +106,8 @@ def _is_being_spawned(child: Actor) -> bool:
 def _serves(process: Process, actor: Actor) -> bool:
     """It is a rank that has yet to come, the tracker's service, or the holder of a lock file."""
     doing = actor.doing
-    wants_lock = Mark.FILE_LOCK in doing or actor.thread.lock_file or actor.waits_in == "file_lock"
-    if (
-        wants_lock
-        and process is not actor.process
-        and any(process.pid == each.holder_pid for each in actor.process.locks)
-    ):
+    holds_lock = process is not actor.process and any(process.pid == each.holder_pid for each in actor.process.locks)
+    if holds_lock and (actor.waits_for_file_lock or actor.thread.lock_file):
         return True
     late_rank = Mark.RENDEZVOUS in doing and process.rank is not None and not process.guarded
     return late_rank or (Mark.TRACKER in doing and "wandb-core" in process.command)

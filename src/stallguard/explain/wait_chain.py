@@ -8,6 +8,7 @@ from stallguard.model.capture import Capture
 from stallguard.model.known_frames import (
     AUTOGRAD_THREADS,
     HELPER_COMMANDS,
+    NETWORK_ERROR,
     PATTERN_FRAME,
     POLLING_THREADS,
     WORKER_THREAD_NAME,
@@ -73,6 +74,18 @@ class Actor:
     def waits_for_child_to_end(self) -> bool:
         """As the kernel or the stack shows it."""
         return self.waits_in == "child" or Mark.CHILD in self.doing
+
+    @property
+    def waits_for_file_lock(self) -> bool:
+        """As the kernel or a library's frame shows it. A loop of the user's own is a poll like any other."""
+        return self.waits_in == "file_lock" or Mark.FILE_LOCK in self.doing
+
+    @property
+    def waits_for_network(self) -> bool:
+        """As the kernel, a library's frame or the error in hand shows it."""
+        return (
+            self.waits_in == "socket" or Mark.NETWORK in self.doing or bool(NETWORK_ERROR.match(self.thread.handling))
+        )
 
     @property
     def in_pattern_match(self) -> bool:

@@ -2,7 +2,6 @@
 
 from stallguard.explain.rank_evidence import RankEvidence
 from stallguard.explain.wait_chain import Actor, native_threads
-from stallguard.model.incident import Cause, Finding
 from stallguard.model.known_frames import PYTHON_WAITS, Mark
 from stallguard.model.stacks import Process, Thread
 
@@ -21,13 +20,13 @@ def positions_of(rank: RankEvidence, known: Positions) -> Positions:
     return dict(list(positions.items())[-_MOST_FILES:])
 
 
-def moves_data(rank: RankEvidence, actor: Actor, finding: Finding, known: Positions, *, new_values: bool) -> bool:
-    if rank.seconds_apart <= 0 or (finding.cause == Cause.RENDEZVOUS and actor is rank.culprit):
+def moves_data(rank: RankEvidence, actor: Actor, known: Positions, *, new_values: bool) -> bool:
+    if rank.seconds_apart <= 0 or (Mark.RENDEZVOUS in actor.doing and actor is rank.culprit):
         return False  # at the rendezvous it polls the store
     if Mark.RETRY in actor.doing:
         return False  # each try sends the same bytes
     enough = _BYTES_PER_SECOND * rank.seconds_apart
-    on_network = _on_connection(rank, actor) + _handed_on(rank, actor, finding) >= enough
+    on_network = _on_connection(rank, actor) + _handed_on(rank, actor) >= enough
     return on_network or _file_moves_on(rank, actor, known, enough, new_values)
 
 
@@ -67,7 +66,7 @@ def _on_connection(rank: RankEvidence, actor: Actor) -> int:
     return max(0, new.bytes_moved - old.bytes_moved) if old and new and old.target == new.target else 0
 
 
-def _handed_on(rank: RankEvidence, actor: Actor, finding: Finding) -> int:
+def _handed_on(rank: RankEvidence, actor: Actor) -> int:
     """Native code hands its work to threads that show no stack, and an event loop waits on many sockets at once."""
     process = actor.process
     on_network = max(0, process.bytes_on_network - _earlier(rank, process).bytes_on_network)
@@ -75,7 +74,7 @@ def _handed_on(rank: RankEvidence, actor: Actor, finding: Finding) -> int:
         return on_network // _CHATTER_DISCOUNT
     if not actor.stack:
         return sum(_through_files(rank, process, actor.thread)) + on_network
-    in_python = finding.cause == Cause.DEADLOCK or actor.doing & (PYTHON_WAITS | {Mark.WAITS_FOR_WORKER})
+    in_python = actor.doing & (PYTHON_WAITS | {Mark.THREAD_LOCK, Mark.WAITS_FOR_WORKER})
     native = actor.waits_in in ("futex", "poll") and not in_python
     unknown_socket = bool(actor.doing & {Mark.NETWORK, Mark.EVENT_LOOP}) and actor.waits_in != "socket"
     by_helpers = _by_native_threads(rank, process) if native else 0

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stallguard.decide.rank.changes import DAY_SECONDS, Changes, Count, History, compare, follow_counts, seconds_left
 from stallguard.decide.rank.transfers import Positions, moves_data, moves_unseen, positions_of, trickles
-from stallguard.explain.awaited import awaited, bystanders
+from stallguard.explain.awaited import awaited, bystanders, sharing_its_queue
 from stallguard.explain.rank_evidence import RankEvidence, place_of
 from stallguard.explain.stuck.waits import device_computes, native_helpers
 from stallguard.explain.wait_chain import Actor, is_helper_process, other_threads
@@ -76,7 +76,8 @@ def judge_work(before: StallHistory, rank: RankEvidence, finding: Finding, at: f
     state, reason = _state(moment, polling)
     if state != "stuck":
         return moment.after, Work(state, reason, polling)
-    return moment.after, Work(state, _what_repeats(moment), polling, _ends_by_itself(moment, rank.culprit))
+    ends = any(_ends_by_itself(moment, each) for each in (rank.culprit, *sharing_its_queue(rank.wait_chain[0])))
+    return moment.after, Work(state, _what_repeats(moment), polling, ends)
 
 
 def _state(moment: _Moment, polling: bool) -> tuple[RankState, str]:
@@ -174,10 +175,11 @@ def _advance(moment: _Moment, actors: list[Actor]) -> str:
 
 
 def _own_advance(moment: _Moment, actor: Actor) -> str:
-    rank, changes, waits_for_lock = moment.rank, moment.of(actor), moment.finding.cause == Cause.FILE_LOCK
-    if actor.process.guarded and actor.process is not rank.capture.processes[0] and not waits_for_lock:
+    rank, changes = moment.rank, moment.of(actor)
+    holds_lock = any(each.holder_pid == actor.process.pid for each in rank.culprit.process.locks)
+    if actor.process.guarded and actor.process is not rank.capture.processes[0] and not holds_lock:
         return "it waits for a child process that is watched by itself"
-    if waits_for_lock and actor is rank.culprit:
+    if actor.waits_for_file_lock:
         return ""
     if _nears_end(changes):
         return f"a count{_at(actor)} nears its end"
@@ -185,7 +187,7 @@ def _own_advance(moment: _Moment, actor: Actor) -> str:
         return "a pool takes up new tasks"
     if (module := _module(actor)) and module not in moment.before.names:
         return "it imports new modules"
-    moves = moves_data(rank, actor, moment.finding, moment.before.positions, new_values=changes.new_value)
+    moves = moves_data(rank, actor, moment.before.positions, new_values=changes.new_value)
     return "data is being read or written" if moves else ""
 
 
@@ -206,8 +208,9 @@ def _news(moment: _Moment, actor: Actor) -> str:
 def _unseen_work(moment: _Moment, actor: Actor) -> str:
     """Activity whose effect the sensors cannot see, so that no lack of news proves anything."""
     rank = moment.rank
-    polls_lock = actor is rank.culprit and moment.finding.cause == Cause.FILE_LOCK
-    if polls_lock or is_helper_process(actor.process) or _matches_pattern(actor) or _waits_for_gil(rank, actor):
+    if actor.waits_for_file_lock or is_helper_process(actor.process):
+        return ""
+    if _matches_pattern(actor) or _waits_for_gil(rank, actor):
         return ""
     if _hands_work_on(rank, actor) or (rank.computes(actor) and _is_out_of_sight(moment, actor)):
         return f"it computes inside a library or an extension{_at(actor)}"
@@ -263,7 +266,7 @@ def _bystander(moment: _Moment, polling: bool) -> str:
     """Nothing shows who is to end this wait, so another's progress is only a reason to wait longer."""
     rank, first = moment.rank, moment.rank.wait_chain[0]
     waits = polling or bool(first.doing & {Mark.QUEUE, Mark.EVENT})
-    if not waits or moment.finding.cause in (Cause.FILE_LOCK, Cause.NETWORK):
+    if not waits or rank.culprit.waits_for_file_lock or rank.culprit.waits_for_network:
         return ""
     others = (each for each in bystanders(rank) if not moment.fails(each))
     gets_on = any(_nears_end(moment.of(each)) or (polling and _own_advance(moment, each)) for each in others)
@@ -276,7 +279,7 @@ def _polls(moment: _Moment) -> bool:
     rests = actor.waits_in == "sleep" or Mark.EVENT in actor.doing
     woke = bool(moment.rank.wakeups(actor)) and not _is_in_the_same_sleep(moment.rank, actor)
     wakes = moment.history(actor).woke_in_vain or woke
-    return (rests and wakes) or moment.fails(actor) or moment.finding.cause == Cause.FILE_LOCK
+    return (rests and wakes) or moment.fails(actor) or actor.waits_for_file_lock
 
 
 def _ends_by_itself(moment: _Moment, actor: Actor) -> bool:

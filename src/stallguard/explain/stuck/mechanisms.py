@@ -35,8 +35,8 @@ _MATCHES_PATTERN = re.compile(r"\.(match|search|sub|findall|fullmatch)\(")
 def file_lock(rank: RankEvidence) -> Finding | None:
     """It waits for a lock file, in the kernel or by polling."""
     actor = rank.culprit
-    held = actor.waits_in == "file_lock" or _TAKES_FILE_LOCK.search(actor.own_code)
-    if not (held or actor.thread.lock_file or Mark.FILE_LOCK in actor.doing):
+    polls_by_hand = actor.thread.lock_file and not rank.spinning
+    if not (actor.waits_for_file_lock or polls_by_hand or _TAKES_FILE_LOCK.search(actor.own_code)):
         return None
     lock = next(iter(actor.process.locks), FileLock(actor.thread.lock_file or actor.target))
     state = f"waits for the lock file {lock.path}" if lock.path else "waits for a lock file"
