@@ -7,6 +7,7 @@ import pytest
 from stallguard.adapters.loops.follower import Follower
 from stallguard.adapters.loops.nest import loops_around
 from stallguard.adapters.loops.pauses import Pauses
+from stallguard.ipc.heartbeat import EPOCH
 from stallguard.model.contexts import BETWEEN_LOOPS, EPOCH_END, EVAL_STEP, STEP
 from stallguard.probe.progress import Progress
 from stallguard.probe.session import Fit
@@ -157,3 +158,13 @@ def test_only_the_first_fetch_of_a_pass_may_take_its_time(script):
         for _ in batches():
             script.update(), script.update()
     assert fetches[1:] == [STEP, BETWEEN_LOOPS, STEP]
+
+
+def test_a_variable_that_one_sample_cannot_read_begins_no_epoch(script, monkeypatch):
+    for _epoch in range(3):
+        for _ in range(4):
+            script.update(), script.look()
+            with monkeypatch.context() as patch:
+                patch.setattr("stallguard.adapters.loops.nest.variables_of", lambda *_: {})
+                script.look()
+    assert script.progress.cells[EPOCH] == 2

@@ -20,7 +20,7 @@ class Follower:
         self._update_loop = nest.loops[0]
         self._pass_begun_at = self._sampled_at = -1.0  # as counts of steps
         self._follow(nest)
-        self._outer_turn: list[int | None] | None = nest.outer_turn(update)
+        self._outer_turn = nest.outer_turn(update)
 
     def updates_in(self, nest: Nest) -> None:
         """On the training thread."""
@@ -45,13 +45,14 @@ class Follower:
         return self._nest.draws_a_batch(innermost)
 
     def _follow(self, nest: Nest) -> None:
-        self._nest, self._outer_turn = nest, None
+        self._nest, self._outer_turn = nest, {}
         self._steps_sampled = self._steps_outside = 0
 
     def _is_between_passes(self, place: Place, innermost: FrameType, steps: float) -> bool:
         """The first fetch of a pass counts too, since it may load a shard or fill a buffer."""
         outside, turn = not self._nest.is_in_inner_loop(place), self._nest.outer_turn(innermost)
-        has_turned, self._outer_turn = self._outer_turn not in (None, turn), turn
+        has_turned = any(self._outer_turn.get(variable, address) != address for variable, address in turn.items())
+        self._outer_turn |= turn
         if outside or has_turned:
             self._pass_begun_at = steps
         if has_turned and self._counts_epochs:

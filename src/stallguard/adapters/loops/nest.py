@@ -51,16 +51,17 @@ class Nest:
                 return is_generator or code.co_name == "__next__"
         return False
 
-    def outer_turn(self, innermost: FrameType) -> list[int | None]:
-        """The addresses in the outer loops' variables, such as `epoch`. They change as a new pass begins."""
+    def outer_turn(self, innermost: FrameType) -> dict[tuple[CodeType, str], int]:
+        """The addresses in those of the outer loops' variables that can be read. They change as a new pass begins."""
         if not (counting := [loop for loop in self.loops[1:] if loop.variables]):
-            return []
+            return {}
         codes = {loop.code for loop in counting}
         # Before the open, which gives up the GIL: a generator that yields meanwhile has no callers any more.
         frames = [each for each in outward(innermost) if each.f_code in codes]
         with own_memory() as memory:
             found = {each.f_code: variables_of(each, memory) for each in frames}
-        return [found.get(loop.code, {}).get(name) for loop in counting for name in loop.variables]
+        wanted = ((loop.code, name) for loop in counting for name in loop.variables)
+        return {(code, name): address for code, name in wanted if (address := found.get(code, {}).get(name))}
 
 
 def loops_around(update: FrameType, owners: int = 1) -> tuple[FrameType, Nest] | None:
