@@ -54,7 +54,7 @@ class Variables:
 
     def prove(self, mark: VariablesMark, *, in_step: bool) -> None:
         self._bring_back_from_jax(in_step=in_step)
-        unchanged = mark.sample is None or self._as_lists(mark.sample) == self._as_lists(self._sample())
+        unchanged = mark.sample is None or self._as_bytes(mark.sample) == self._as_bytes(self._sample())
         if not unchanged or mark.versions[:1] != self._versions()[:1]:
             raise CannotSaveError("the weights have changed since the last update, as when their average is swapped in")
 
@@ -139,15 +139,18 @@ class Variables:
         return [sum(each.value._version for each in variables) for variables in self._tracked]
 
     def _sample(self) -> list[Any]:
-        return [self.copy(self._keras.ops.ravel(each.value)[:_SAMPLED_VALUES]) for each in self._sampled]
+        return [self.copy(self._first_values(each.value)) for each in self._sampled]
 
     def copy(self, value: Any) -> Any:
         ops = self._keras.ops
         return ops.copy(ops.stop_gradient(ops.convert_to_tensor(value)))
 
-    def _as_lists(self, tensors: list[Any]) -> list[bytes]:
-        ops = self._keras.ops
-        return [ops.convert_to_numpy(ops.ravel(each)[:_SAMPLED_VALUES]).tobytes() for each in tensors]
+    def _as_bytes(self, tensors: list[Any]) -> list[bytes]:
+        """A mark from JAX holds whole tensors."""
+        return [self._keras.ops.convert_to_numpy(self._first_values(each)).tobytes() for each in tensors]
+
+    def _first_values(self, tensor: Any) -> Any:
+        return self._keras.ops.ravel(tensor)[:_SAMPLED_VALUES]
 
 
 def read_note(path: Path) -> str | None:
