@@ -10,6 +10,7 @@ from stallguard.probe.remedies.request import SaveRequest
 from stallguard.probe.remedies.resumable import Boundary, Place, ResumableFit, Resume
 from stallguard.probe.safety import swallow
 from stallguard.probe.torch import device, files, loaders, shards
+from stallguard.probe.torch.prepared_loaders import follow_prepared
 from stallguard.probe.torch.shards import ShardedModel
 from stallguard.probe.torch.streams import Stream
 from stallguard.probe.torch.weights import Weights, WeightsMark
@@ -72,7 +73,7 @@ class TorchFit(ResumableFit):
         self._sources, self._weights, self.takes_notes = [], None, False
 
     def _source_for(self, loader: Any, *, loads_ahead: bool = False) -> Any:
-        return loaders.follow(loader, loads_ahead=loads_ahead) or loaders.follow_prepared(loader) or Stream(loader)
+        return loaders.follow(loader, loads_ahead=loads_ahead) or follow_prepared(loader) or Stream(loader)
 
     def _evidence(self, mark: WeightsMark | None = None) -> _Evidence:
         weights = self.weights

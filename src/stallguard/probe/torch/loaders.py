@@ -51,27 +51,12 @@ class Position(NamedTuple):
 
 def follow(loader: Any, *, loads_ahead: bool = False) -> "FollowedLoader | None":
     """None for anything but a DataLoader with a sampler. `loads_ahead`: its user keeps a batch in hand."""
-    if not _has_only_a_sampler(loader):
+    if not has_only_a_sampler(loader):
         return None
-    followed = _followed[id(loader)] = FollowedLoader(loader, loads_ahead and loader.num_workers == 0)
-    return followed
+    return FollowedLoader(loader, loads_ahead and loader.num_workers == 0)
 
 
-def follow_prepared(wrapper: Any) -> "FollowedLoader | None":
-    """None for anything but what Accelerate or Fabric makes of such a DataLoader, known by their private fields."""
-    fields = getattr(wrapper, "__dict__", {})
-    followed: FollowedLoader
-    if "synchronized_generator" in fields and _has_only_a_sampler(fields.get("base_dataloader")):
-        followed = _AcceleratesLoader(wrapper)
-    elif "_num_iter_calls" in fields and _has_only_a_sampler(fields.get("_dataloader")):
-        followed = _FabricsLoader(wrapper)
-    else:
-        return None
-    _followed[id(followed.loader)] = followed
-    return followed
-
-
-def _has_only_a_sampler(loader: Any) -> bool:
+def has_only_a_sampler(loader: Any) -> bool:
     """A loader that keeps a state of its own, as torchdata's does, is resumed from that."""
     data, kind = sys.modules.get("torch.utils.data"), type(loader)
     if data is None or not issubclass(kind, data.DataLoader) or hasattr(kind, "load_state_dict"):
@@ -92,6 +77,7 @@ class FollowedLoader:
         self._notes_each_draw = notes_each_draw
         self._pass: _Pass | None = None
         self._going_on: dict[str, Any] | None = None
+        _followed[id(loader)] = self
 
     def close(self) -> None:
         if _followed.get(id(self.loader)) is self:
@@ -199,47 +185,6 @@ class FollowedLoader:
         is_subset = isinstance(dataset, sys.modules["torch.utils.data"].Subset)
         length = len(dataset) if hasattr(dataset, "__len__") else None
         return [length, [int(each) for each in dataset.indices[:16]] if is_subset else None]
-
-
-class _AcceleratesLoader(FollowedLoader):
-    """Its wrapper keeps a batch in hand, to know which is the last, and tells the sampler its epoch."""
-
-    def __init__(self, wrapper: Any) -> None:
-        super().__init__(wrapper.base_dataloader, notes_each_draw=wrapper.num_workers == 0)
-        self._wrapper = wrapper
-
-    def position(self, in_hand: int = 0) -> Position | None:
-        return super().position(in_hand + (not self._wrapper.end_of_dataloader))
-
-    def go_on_from(self, saved: dict[str, Any]) -> None:
-        super().go_on_from(saved)
-        self._wrapper.iteration = saved.get("number", 0)
-
-    def run_again(self, saved: dict[str, Any]) -> None:
-        super().run_again(saved)
-        self._wrapper.iteration += saved["drawn"] >= self.length  # it counts only the passes that it finishes
-
-    def _number_of_pass(self) -> int:
-        return int(self._wrapper.iteration)
-
-
-class _FabricsLoader(FollowedLoader):
-    """Its wrapper tells the sampler its epoch, and counts a pass as that begins."""
-
-    def __init__(self, wrapper: Any) -> None:
-        super().__init__(wrapper._dataloader, notes_each_draw=False)
-        self._wrapper = wrapper
-
-    def go_on_from(self, saved: dict[str, Any]) -> None:
-        super().go_on_from(saved)
-        self._wrapper._num_iter_calls = saved.get("number", 0)
-
-    def run_again(self, saved: dict[str, Any]) -> None:
-        super().run_again(saved)
-        self._wrapper._num_iter_calls += 1
-
-    def _number_of_pass(self) -> int:
-        return int(self._wrapper._num_iter_calls) - 1
 
 
 class _Draws:
