@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from unittest import mock
 
 import numpy
 import pytest
@@ -15,12 +16,13 @@ from stallguard.probe.stall.memory import variable_of_caller
 NAN, INF = math.nan, math.inf
 
 
-def first_finding(losses, every=None):
+def first_finding(losses, every=None, step_seconds=0.1):
     """The step at which it is reported, and what is said. With `every`, only a logger's rows are seen."""
     watch = LossWatch()
     for step, loss in enumerate(losses):
         if step % (every or watch.stride) == 0:
-            watch.note(loss, step, "the test")
+            with mock.patch("stallguard.probe.loss.monotonic", return_value=step * step_seconds):
+                watch.note(loss, step, "the test")
         if finding := nan_loss(watch.bad):
             return step, finding
     return None
@@ -30,6 +32,11 @@ def test_it_is_reported_after_a_hundred_steps_with_the_last_finite_loss():
     step, finding = first_finding([0.5] * 40 + [NAN] * 500)
     assert (step, finding.predicate) == (147, "has a loss that stays NaN")
     assert "0.5, at step 32" in finding.evidence[1] and "step 32 or earlier" in finding.advice
+
+
+def test_very_quick_steps_are_looked_at_less_often():
+    step, finding = first_finding([0.5] * 40 + [NAN] * 500, step_seconds=0.0005)
+    assert step == 227 and "0.5, at step 16" in finding.evidence[1]
 
 
 def test_a_loss_that_was_never_finite_points_to_the_inputs():

@@ -2,11 +2,13 @@
 
 import math
 import sys
+from time import monotonic
 from typing import Any
 
 from stallguard.model.loss import BadLoss
 
-_STRIDE = 16
+_STRIDE, _QUICK_STRIDE = 16, 128
+_QUICK_STEP_SECONDS = 0.001  # such steps would notice the reading
 
 
 def host_number(value: Any) -> float | None:
@@ -36,6 +38,7 @@ class LossWatch:
     def begin(self) -> None:
         self.is_given = False  # the script hands its loss over, so it need not be looked for
         self._last_finite: tuple[int, float] | None = None
+        self._finite_at = 0.0
         self.clear()
 
     def clear(self) -> None:
@@ -45,9 +48,15 @@ class LossWatch:
     def note(self, value: float, step: int, source: str, *, steps: int = 1) -> None:
         """`steps`: how many, ending with this one, are known to have been as bad."""
         if math.isfinite(value):
-            self._last_finite = (step, value)
-            self.clear()
+            self._note_finite(value, step)
             return
         first, seen = (self.bad.first_step, self.bad.steps_seen) if self.bad else (step - steps + 1, 0)
         self.bad = BadLoss(first, step, seen + steps, math.isnan(value), source, self._last_finite)
         self.stride = 1
+
+    def _note_finite(self, value: float, step: int) -> None:
+        steps, now = step - self._last_finite[0] if self._last_finite else 0, monotonic()
+        self.clear()
+        if now - self._finite_at < steps * _QUICK_STEP_SECONDS:
+            self.stride = _QUICK_STRIDE
+        self._last_finite, self._finite_at = (step, value), now
