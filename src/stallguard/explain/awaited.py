@@ -49,6 +49,13 @@ def sharing_its_queue(actor: Actor) -> list[Actor]:
     return [each for each in others if each.line and _shares_what_it_waits_for(actor, each)]
 
 
+def holds_lock_of(process: Process, actor: Actor) -> bool:
+    """It holds a lock file that a thread of another process waits for, or polls."""
+    wants_lock = actor.waits_for_file_lock or bool(actor.thread.lock_file)
+    holders = (each.holder_pid for each in actor.process.locks)
+    return wants_lock and process is not actor.process and process.pid in holders
+
+
 def _threads(actor: Actor, polls: bool) -> Iterator[Actor]:
     if not actor.stack:  # another program, any of whose threads may do its work
         yield from (Actor(actor.process, each) for each in actor.process.threads if not each.stack)
@@ -106,8 +113,7 @@ def _is_being_spawned(child: Actor) -> bool:
 def _serves(process: Process, actor: Actor) -> bool:
     """It is a rank that has yet to come, the tracker's service, or the holder of a lock file."""
     doing = actor.doing
-    holds_lock = process is not actor.process and any(process.pid == each.holder_pid for each in actor.process.locks)
-    if holds_lock and (actor.waits_for_file_lock or actor.thread.lock_file):
+    if holds_lock_of(process, actor):
         return True
     late_rank = Mark.RENDEZVOUS in doing and process.rank is not None and not process.guarded
     return late_rank or (Mark.TRACKER in doing and "wandb-core" in process.command)

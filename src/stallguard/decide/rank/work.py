@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stallguard.decide.rank.changes import DAY_SECONDS, Changes, Count, History, compare, follow_counts, seconds_left
 from stallguard.decide.rank.transfers import Positions, moves_data, moves_unseen, positions_of, trickles
-from stallguard.explain.awaited import awaited, bystanders, sharing_its_queue
+from stallguard.explain.awaited import awaited, bystanders, holds_lock_of, sharing_its_queue
 from stallguard.explain.rank_evidence import RankEvidence, place_of
 from stallguard.explain.stuck.waits import device_computes, native_helpers
 from stallguard.explain.wait_chain import Actor, is_helper_process, other_threads
@@ -176,10 +176,10 @@ def _advance(moment: _Moment, actors: list[Actor]) -> str:
 
 def _own_advance(moment: _Moment, actor: Actor) -> str:
     rank, changes = moment.rank, moment.of(actor)
-    holds_lock = any(each.holder_pid == actor.process.pid for each in rank.culprit.process.locks)
-    if actor.process.guarded and actor.process is not rank.capture.processes[0] and not holds_lock:
+    is_watched_child = actor.process.guarded and actor.process is not rank.capture.processes[0]
+    if is_watched_child and not (rank.culprit.waits_for_file_lock or holds_lock_of(actor.process, rank.culprit)):
         return "it waits for a child process that is watched by itself"
-    if actor.waits_for_file_lock:
+    if actor is rank.culprit and actor.waits_for_file_lock:
         return ""
     if _nears_end(changes):
         return f"a count{_at(actor)} nears its end"
@@ -208,7 +208,7 @@ def _news(moment: _Moment, actor: Actor) -> str:
 def _unseen_work(moment: _Moment, actor: Actor) -> str:
     """Activity whose effect the sensors cannot see, so that no lack of news proves anything."""
     rank = moment.rank
-    if actor.waits_for_file_lock or is_helper_process(actor.process):
+    if (actor is rank.culprit and actor.waits_for_file_lock) or is_helper_process(actor.process):
         return ""
     if _matches_pattern(actor) or _waits_for_gil(rank, actor):
         return ""
