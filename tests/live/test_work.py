@@ -255,6 +255,19 @@ BUSY = {
         (lock := threading.Lock()).acquire()
         lock.acquire()
     """),
+    "waits_for_a_lock_beside_an_upload": ("deadlock", [], """
+        server = silent_server()
+        client, peer = socket.create_connection(server.getsockname()), server.accept()[0]
+        def upload():
+            while True:
+                client.sendall(bytes(10**5)), peer.recv(10**5, socket.MSG_WAITALL), time.sleep(0.02)
+        def take_twice(lock):
+            lock.acquire()
+            with lock:
+                pass
+        threading.Thread(target=upload).start()
+        take_twice(threading.Lock())
+    """),
     "a_step_blocks_in_a_library_that_wakes_now_and_then": ("network", [], """
         server, sent = silent_server(), []
         open("tracker.py", "w").write(

@@ -1,5 +1,7 @@
 """Work or hang, from the real sensor and the real rules, with no clock."""
 
+import ctypes
+import os
 import random
 import socket
 import sys
@@ -25,6 +27,7 @@ from stallguard.probe.stall.looks import Looks
 from stallguard.probe.stall.memory import own_memory
 from stallguard.probe.stall.values import Look
 from stallguard.sensors import source
+from stallguard.sensors.waits import thread_wait
 from support.jobs import until
 from support.spellings import generated, states_of
 
@@ -76,6 +79,24 @@ def test_the_words_of_the_source_have_no_say(kind, sensors):
     for code in LINES:
         for calls in ((), ("requests", "get"), ("exists", "sleep")):
             assert judged(kind, sensors, code=code, calls=calls, blocks=("try:", "while True:")) == without_source
+
+
+def test_a_wait_on_pythons_lock_is_told_from_one_inside_an_extension():
+    def wait_of(thread):
+        return thread_wait(os.getpid(), thread.native_id, "S", {}, {}, is_native=False)
+
+    lock, libc, semaphore = threading.Lock(), ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    lock.acquire(), libc.sem_init(semaphore, 0, 0)
+    threads = [threading.Thread(target=lock.acquire), threading.Thread(target=libc.sem_wait, args=[semaphore])]
+    for thread in threads:
+        thread.start()
+    try:
+        until(lambda: all((wait := wait_of(each)) and wait.endless for each in threads), "both to wait")
+        assert [wait_of(each).in_interpreter for each in threads] == [True, False]
+    finally:
+        lock.release(), libc.sem_post(semaphore)
+        for thread in threads:
+            thread.join()
 
 
 def changes_in(captures):

@@ -34,6 +34,7 @@ class Wait(Struct, frozen=True, omit_defaults=True):
     seconds_left: float | None = None  # of a sleep, at most
     endless: bool = False  # it has no timeout, and only another thread of the process can end it
     libraries: tuple[str, ...] = ()  # those whose thread it may be, if it has no Python stack
+    in_interpreter: bool = False  # on one of Python's own locks, and not inside an extension
 
 
 class Thread(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -1,4 +1,4 @@
-"""Which compiled libraries a thread that has no Python stack belongs to. The process is not paused for this."""
+"""Which compiled code a blocked thread waits in. The process is not paused for this."""
 
 import bisect
 import os
@@ -13,10 +13,12 @@ from stallguard.sensors import procfs
 _STACK_BYTES = 2048  # the calls nearest to the wait
 _CODE = re.compile(r"^(\w+)-(\w+) ..x. \w+ \S+ \d+ +(/.*)$", re.MULTILINE)
 _MAPS_SECONDS = 2
+_INTERPRETER = re.compile(r"(lib)?python\d")
 
 
 def libraries_on_stack(pid: int, stack_pointer: int, instruction: int) -> tuple[str, ...]:
-    """Each that some word on the stack points into. Calls that have returned may have left such words too."""
+    """Each that some word on the stack points into, the nearest first. Calls that have returned may have left such
+    words too."""
     stack = procfs.memory_at(pid, stack_pointer, _STACK_BYTES)
     starts, ends, names = _code_in(pid, int(time.monotonic() / _MAPS_SECONDS))
     found = []
@@ -25,6 +27,10 @@ def libraries_on_stack(pid: int, stack_pointer: int, instruction: int) -> tuple[
         if index >= 0 and address < ends[index] and not C_RUNTIME.match(names[index]):
             found.append(names[index])
     return tuple(dict.fromkeys(found))[:4]
+
+
+def is_interpreter(library: str) -> bool:
+    return bool(_INTERPRETER.match(library))
 
 
 @lru_cache(maxsize=8)

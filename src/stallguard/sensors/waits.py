@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from stallguard.model.stacks import FileLock, Wait, WaitKind
 from stallguard.sensors import procfs
-from stallguard.sensors.native_waits import libraries_on_stack
+from stallguard.sensors.native_waits import is_interpreter, libraries_on_stack
 from stallguard.sensors.sockets import Connection
 
 _CALLS: dict[WaitKind, dict[str, tuple[int, ...]]] = {
@@ -69,8 +69,10 @@ def thread_wait(
 
 def _on_futex(pid: int, words: list[str], *, is_native: bool) -> Wait:
     timeout, stack_pointer, instruction = (int(words[index], 16) for index in (3, 6, 7))
-    libraries = libraries_on_stack(pid, stack_pointer, instruction) if is_native else ()
-    return Wait("futex", libraries=libraries, endless=not timeout)
+    libraries = libraries_on_stack(pid, stack_pointer, instruction)
+    if is_native:
+        return Wait("futex", endless=not timeout, libraries=libraries)
+    return Wait("futex", endless=not timeout, in_interpreter=bool(libraries) and is_interpreter(libraries[0]))
 
 
 def _on_disk(state: str) -> Wait | None:

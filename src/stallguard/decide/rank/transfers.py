@@ -75,7 +75,8 @@ def _handed_on(rank: RankEvidence, actor: Actor) -> int:
     if not actor.stack:
         return sum(_through_files(rank, process, actor.thread)) + on_network
     in_python = actor.doing & (PYTHON_WAITS | {Mark.THREAD_LOCK, Mark.WAITS_FOR_WORKER})
-    native = actor.waits_in in ("futex", "poll") and not in_python
+    on_python_lock = actor.thread.wait is not None and actor.thread.wait.in_interpreter
+    native = actor.waits_in in ("futex", "poll") and not (in_python or on_python_lock)
     unknown_socket = bool(actor.doing & {Mark.NETWORK, Mark.EVENT_LOOP}) and actor.waits_in != "socket"
     by_helpers = _by_native_threads(rank, process) if native else 0
     if not (native or unknown_socket):
