@@ -1,9 +1,8 @@
 """Work or hang, from the real sensor and the real rules, with no clock."""
 
-import ctypes
-import os
 import random
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -19,7 +18,7 @@ from stallguard.explain.stuck.rules import diagnose
 from stallguard.ipc import messages
 from stallguard.model.capture import Capture
 from stallguard.model.facts import ThreadFacts
-from stallguard.model.stacks import Frame, Process, Thread
+from stallguard.model.stacks import Frame, Process, Thread, Wait
 from stallguard.probe import frames
 from stallguard.probe.safety import raised_by_signal_handler
 from stallguard.probe.session import Fit
@@ -81,22 +80,40 @@ def test_the_words_of_the_source_have_no_say(kind, sensors):
             assert judged(kind, sensors, code=code, calls=calls, blocks=("try:", "while True:")) == without_source
 
 
-def test_a_wait_on_pythons_lock_is_told_from_one_inside_an_extension():
-    def wait_of(thread):
-        return thread_wait(os.getpid(), thread.native_id, "S", {}, {}, is_native=False)
+WAITERS = """
+import ctypes, threading
+lock, libc, semaphore = threading.Lock(), ctypes.CDLL(None), ctypes.create_string_buffer(64)
+lock.acquire(), libc.sem_init(semaphore, 0, 0)
+for call, *arguments in ([lock.acquire], [libc.sem_wait, semaphore]):
+    (thread := threading.Thread(target=call, args=arguments)).start()
+    print(thread.native_id, flush=True)
+"""
 
-    lock, libc, semaphore = threading.Lock(), ctypes.CDLL(None), ctypes.create_string_buffer(64)
-    lock.acquire(), libc.sem_init(semaphore, 0, 0)
-    threads = [threading.Thread(target=lock.acquire), threading.Thread(target=libc.sem_wait, args=[semaphore])]
-    for thread in threads:
-        thread.start()
-    try:
-        until(lambda: all((wait := wait_of(each)) and wait.endless for each in threads), "both to wait")
-        assert [wait_of(each).in_interpreter for each in threads] == [True, False]
-    finally:
-        lock.release(), libc.sem_post(semaphore)
-        for thread in threads:
-            thread.join()
+
+def test_a_wait_on_pythons_lock_is_told_from_one_inside_an_extension():
+    """In a new process, since this one's stacks hold whatever other tests have left."""
+
+    def endless_waits():
+        waits = [thread_wait(process.pid, each, "S", {}, {}, is_native=False) for each in threads]
+        return all(each and each.endless for each in waits) and waits
+
+    with subprocess.Popen([sys.executable, "-c", WAITERS], stdout=subprocess.PIPE) as process:
+        try:
+            threads = [int(process.stdout.readline()) for _ in range(2)]
+            assert [each.in_interpreter for each in until(endless_waits, "both to wait")] == [True, False]
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize(("looks_in_library", "state"), [(0, "stuck"), (4, "working")])
+def test_a_librarys_transfer_counts_whatever_its_native_stack_says(looks_in_library, state):
+    def capture(seconds):
+        facts, wait = ThreadFacts((7,) * 4, looks_in_library=looks_in_library), Wait("futex", in_interpreter=True)
+        thread = Thread(1, stack=(Frame("/job/train.py", 7, "step", True),), wait=wait, wakeups=1, facts=facts)
+        return Capture((Process(1, threads=(thread, Thread(2, bytes_written=seconds * 10**6))),), 1)
+
+    rank = RankEvidence(capture(4), capture(2), 2.0)
+    assert judge_work(StallHistory(), rank, diagnose(rank), 4.0)[1].state == state
 
 
 def changes_in(captures):

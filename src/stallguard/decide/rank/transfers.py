@@ -75,8 +75,7 @@ def _handed_on(rank: RankEvidence, actor: Actor) -> int:
     if not actor.stack:
         return sum(_through_files(rank, process, actor.thread)) + on_network
     in_python = actor.doing & (PYTHON_WAITS | {Mark.THREAD_LOCK, Mark.WAITS_FOR_WORKER})
-    on_python_lock = actor.thread.wait is not None and actor.thread.wait.in_interpreter
-    native = actor.waits_in in ("futex", "poll") and not (in_python or on_python_lock)
+    native = actor.waits_in in ("futex", "poll") and not (in_python or _on_pythons_lock(actor))
     unknown_socket = bool(actor.doing & {Mark.NETWORK, Mark.EVENT_LOOP}) and actor.waits_in != "socket"
     by_helpers = _by_native_threads(rank, process) if native else 0
     if not (native or unknown_socket):
@@ -84,6 +83,12 @@ def _handed_on(rank: RankEvidence, actor: Actor) -> int:
     if rank.world_size > 1:
         return (by_helpers + on_network) // _CHATTER_DISCOUNT
     return by_helpers + (on_network if unknown_socket else on_network // _CHATTER_DISCOUNT)
+
+
+def _on_pythons_lock(actor: Actor) -> bool:
+    """A word that an old call has left on the native stack can mislead, so no look may have found it in a library."""
+    wait, facts = actor.thread.wait, actor.thread.facts
+    return bool(wait and wait.in_interpreter and facts and not facts.looks_in_library)
 
 
 def _by_native_threads(rank: RankEvidence, process: Process) -> int:
