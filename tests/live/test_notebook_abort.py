@@ -1,11 +1,17 @@
 """An abort in a real Jupyter kernel."""
 
+import select
+import subprocess
+import sys
 import textwrap
 
+import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 
 from stallguard.cli.jobs import load_job
+from stallguard.sensors.waits import thread_wait
+from stallguard.watchdog.kill import interrupt
 from support.jobs import environment, until
 
 
@@ -40,6 +46,44 @@ def test_a_frozen_cell_is_interrupted_and_the_variables_stay(notebook, tmp_path,
     record = load_job([tmp_path / "record"])
     assert (record.outcome, [each.kind for each in record.incidents]) == ("running", ["freeze"])
     assert until(lambda: pager.pages, "a page")[0]["event"] == "alert"
+
+
+TAKES_SIGNALS = """
+import signal, threading
+def change_mask():  # as a thread does whenever it starts another
+    global waits
+    while True:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGUSR1])
+        if waits:
+            waits = False
+            print(flush=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+waits, lock = False, threading.Lock()
+lock.acquire()
+threading.Thread(target=change_mask, daemon=True).start()
+while True:
+    try:
+        waits = True
+        lock.acquire()
+    except KeyboardInterrupt:
+        pass
+"""
+
+
+def test_no_other_thread_takes_the_interrupt_from_the_cell():
+    def cell_waits():
+        wait = thread_wait(kernel.pid, kernel.pid, "S", {}, {}, is_native=False)
+        return wait and wait.endless
+
+    with psutil.Popen([sys.executable, "-c", TAKES_SIGNALS], stdout=subprocess.PIPE) as kernel:
+        try:
+            for _ in range(40):
+                assert select.select([kernel.stdout], [], [], 30)[0] and kernel.stdout.readline()
+                until(cell_waits, "the cell to wait")
+                interrupt(kernel)
+        finally:
+            kernel.kill()
 
 
 @pytest.mark.slow

@@ -1,8 +1,6 @@
 """Python stacks of another process: with py-spy or, where ptrace is refused, with a signal."""
 
-import ctypes
 import os
-import platform
 import re
 import shutil
 import signal
@@ -16,11 +14,11 @@ import msgspec
 from stallguard.ipc.file_names import file_name
 from stallguard.ipc.heartbeat import STACKS_NAME
 from stallguard.ipc.spin_check import SPIN_SIGNAL
+from stallguard.ipc.thread_signals import signal_thread
 from stallguard.model.known_frames import WORKER_THREAD_NAME, is_users
 from stallguard.model.stacks import Frame, Thread
 from stallguard.sensors import procfs
 
-_TGKILL = {"x86_64": 234, "aarch64": 131}.get(platform.machine())
 _FAULTHANDLER_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 _MOST_SIGNALLED_THREADS = 8
 _MOST_NATIVE_FRAMES = 40
@@ -129,14 +127,14 @@ def _dump(pid: int, seconds: float, *options: str) -> list[SpyThread] | None:
 def signal_threads(pid: int, threads: list[int]) -> tuple[Thread, ...]:
     """Have the probe's faulthandler print one thread at a time; a dump of all at once can crash a process."""
     target = next((number for number, name in procfs.descriptors(pid).items() if STACKS_NAME in name), None)
-    if target is None or _TGKILL is None or not _catches_signal(pid, signal.SIGURG):
+    if target is None or not _catches_signal(pid, signal.SIGURG):
         return ()
     found = []
     try:
         with open(procfs.proc(pid, "fd", target), "r+b", buffering=0) as dump:
             for thread in threads[:_MOST_SIGNALLED_THREADS]:
                 dump.truncate(0)
-                if ctypes.CDLL(None).syscall(_TGKILL, pid, thread, int(signal.SIGURG)) == 0:
+                if signal_thread(pid, thread, signal.SIGURG):
                     frames = _FAULTHANDLER_FRAME.findall(_settled_text(dump.fileno()))
                     stack = tuple(Frame(_unescaped(file), int(line), name) for file, line, name in frames)
                     found.append(Thread(thread, stack=stack, signalled=True))
@@ -149,8 +147,8 @@ def send_spin_check(pid: int, threads: list[SpyThread]) -> None:
     """Only at a DataLoader worker that holds the GIL and listens. The next capture finds the answer."""
     is_worker = procfs.text(procfs.proc(pid, "comm")).strip() == WORKER_THREAD_NAME
     spins = any(each.owns_gil for each in threads) and procfs.stat(pid, "task", pid)[:1] == ["R"]
-    if SPIN_SIGNAL and _TGKILL and is_worker and spins and _catches_signal(pid, SPIN_SIGNAL):
-        ctypes.CDLL(None).syscall(_TGKILL, pid, pid, SPIN_SIGNAL)
+    if SPIN_SIGNAL and is_worker and spins and _catches_signal(pid, SPIN_SIGNAL):
+        signal_thread(pid, pid, SPIN_SIGNAL)
 
 
 def _catches_signal(pid: int, number: int) -> bool:

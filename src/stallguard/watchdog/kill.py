@@ -7,15 +7,26 @@ from collections.abc import Collection
 
 import psutil
 
+from stallguard.ipc.thread_signals import signal_thread
 from stallguard.sensors.processes import descendants
 
 
 def interrupt(kernel: psutil.Process) -> None:
     """Its process group too, as Jupyter does: in `os.system` the kernel itself ignores the signal."""
-    for process in [kernel, *descendants(kernel)]:
+    children = descendants(kernel)
+    with contextlib.suppress(psutil.Error):
+        _interrupt_main_thread(kernel)
+    for child in children:
         with contextlib.suppress(psutil.Error, OSError):
-            if os.getpgid(process.pid) == os.getpgid(kernel.pid):
-                process.send_signal(signal.SIGINT)
+            if os.getpgid(child.pid) == os.getpgid(kernel.pid):
+                child.send_signal(signal.SIGINT)
+
+
+def _interrupt_main_thread(process: psutil.Process) -> None:
+    """If another thread takes the signal, Python notes it, but its main thread sleeps on."""
+    # `is_running` checks the start time, so a reused pid is safe.
+    if process.is_running() and not signal_thread(process.pid, process.pid, signal.SIGINT):
+        process.send_signal(signal.SIGINT)
 
 
 def stop_tree(root: psutil.Process, *, with_root: bool = True) -> list[psutil.Process]:
