@@ -18,6 +18,7 @@ from stallguard.explain.stuck.rules import diagnose
 from stallguard.ipc import messages
 from stallguard.model.capture import Capture
 from stallguard.model.facts import ThreadFacts
+from stallguard.model.readings import GpuReading
 from stallguard.model.stacks import Frame, Process, Thread, Wait
 from stallguard.probe import frames
 from stallguard.probe.safety import raised_by_signal_handler
@@ -114,6 +115,38 @@ def test_a_librarys_transfer_counts_whatever_its_native_stack_says(looks_in_libr
 
     rank = RankEvidence(capture(4), capture(2), 2.0)
     assert judge_work(StallHistory(), rank, diagnose(rank), 4.0)[1].state == state
+
+
+def judged_with(threads_at, **evidence):
+    earlier, now = (Capture((Process(1, threads=threads_at(seconds)),), 1) for seconds in (2, 4))
+    rank = RankEvidence(now, earlier, 2.0, **evidence)
+    return diagnose(rank).cause, judge_work(StallHistory(), rank, diagnose(rank), 4.0)[1].state
+
+
+def in_one_call(**fields):
+    return Thread(1, stack=(Frame("/job/train.py", 7, "step", True),), facts=ThreadFacts((7,) * 4), **fields)
+
+
+@pytest.mark.parametrize("share", [1.0, 0.3, 0.05, 0.001])
+def test_a_thread_that_never_rests_gets_one_verdict_however_crowded_its_core(share):
+    def alone(seconds):
+        return (in_one_call(running=True, cpu_seconds=share * seconds, wakeups=1),)
+
+    def with_helper(seconds):
+        return in_one_call(wait=Wait("futex"), wakeups=1), Thread(2, running=True, cpu_seconds=share * seconds)
+
+    assert [judged_with(each)[1] for each in (alone, with_helper)] == ["undecided"] * 2
+    waiting_kernel = GpuReading(busy_percent=100, memory_busy_percent=0)
+    assert judged_with(alone, gpu=waiting_kernel) == ("device_hang", "waits_on_device")
+
+
+@pytest.mark.parametrize(("share", "state"), [(0.05, "undecided"), (0.005, "stuck")])
+def test_a_helper_that_only_wakes_and_waits_for_a_core_does_no_work(share, state):
+    def threads(seconds):
+        helper = Thread(2, running=True, cpu_seconds=share * seconds, wakeups=100 * seconds)
+        return in_one_call(wait=Wait("futex"), wakeups=1), helper
+
+    assert judged_with(threads)[1] == state
 
 
 def changes_in(captures):

@@ -11,6 +11,8 @@ from stallguard.model.known_frames import user_frame
 from stallguard.model.readings import GpuReading
 from stallguard.model.stacks import Frame, Thread
 
+_MORE_THAN_A_POLL = 0.02  # of a core
+
 
 @dataclass(frozen=True)
 class RankEvidence:
@@ -51,8 +53,17 @@ class RankEvidence:
 
     def computes(self, actor: Actor) -> bool:
         share, running = self.core_share(actor), bool(actor.thread.running)
-        # A thread that is always ready to run gets a small share of a crowded machine.
-        return running if share is None else share > 0.5 or (running and share > 0.1)
+        if share is None:
+            return running
+        return share > 0.5 or (running and share > 0.1) or self.stays_ready(actor)
+
+    def stays_ready(self, actor: Actor) -> bool:
+        """It would use all the CPU that it could get, which on a crowded machine may be next to none."""
+        before = self.earlier_threads.get(actor.key)
+        if not (before and before.running and actor.thread.running):
+            return False
+        # A thread that only polls is often found waiting for a core too, but it rests in between and uses less.
+        return self.wakeups(actor) == 0 or (self.core_share(actor) or 0) > _MORE_THAN_A_POLL
 
     def wakeups(self, actor: Actor) -> int | None:
         before = self.earlier_threads.get(actor.key)

@@ -135,7 +135,7 @@ def native_helpers(rank: RankEvidence, actor: Actor | None = None) -> list[Actor
     """Threads with no Python stack that are computing, as those to which a native call hands its work."""
     process = (actor or rank.culprit).process
     helpers = (Actor(process, each) for each in native_threads(process))
-    return [each for each in helpers if (rank.core_share(each) or 0) > 0.1]
+    return [each for each in helpers if (rank.core_share(each) or 0) > 0.1 or rank.stays_ready(each)]
 
 
 def _has_queued_collective(rank: RankEvidence) -> bool:
