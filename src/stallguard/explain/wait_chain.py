@@ -81,11 +81,14 @@ class Actor:
         return self.waits_in == "file_lock" or Mark.FILE_LOCK in self.doing
 
     @property
+    def waits_on_socket(self) -> bool:
+        """As the kernel or a library's frame shows it."""
+        return self.waits_in == "socket" or Mark.NETWORK in self.doing
+
+    @property
     def waits_for_network(self) -> bool:
-        """As the kernel, a library's frame or the error in hand shows it."""
-        return (
-            self.waits_in == "socket" or Mark.NETWORK in self.doing or bool(NETWORK_ERROR.match(self.thread.handling))
-        )
+        """On a socket, or between two tries of one."""
+        return self.waits_on_socket or bool(NETWORK_ERROR.match(self.thread.handling))
 
     @property
     def in_pattern_match(self) -> bool:

@@ -179,7 +179,7 @@ def _own_advance(moment: _Moment, actor: Actor) -> str:
     is_watched_child = actor.process.guarded and actor.process is not rank.capture.processes[0]
     if is_watched_child and not (rank.culprit.waits_for_file_lock or holds_lock_of(actor.process, rank.culprit)):
         return "it waits for a child process that is watched by itself"
-    if actor is rank.culprit and actor.waits_for_file_lock:
+    if _only_wants_lock(rank, actor):
         return ""
     if _nears_end(changes):
         return f"a count{_at(actor)} nears its end"
@@ -189,6 +189,11 @@ def _own_advance(moment: _Moment, actor: Actor) -> str:
         return "it imports new modules"
     moves = moves_data(rank, actor, moment.before.positions, new_values=changes.new_value)
     return "data is being read or written" if moves else ""
+
+
+def _only_wants_lock(rank: RankEvidence, actor: Actor) -> bool:
+    """Its tries are no work. Another thread may be found at a lock between two pieces of its work."""
+    return actor is rank.culprit and actor.waits_for_file_lock
 
 
 def _news(moment: _Moment, actor: Actor) -> str:
@@ -208,7 +213,7 @@ def _news(moment: _Moment, actor: Actor) -> str:
 def _unseen_work(moment: _Moment, actor: Actor) -> str:
     """Activity whose effect the sensors cannot see, so that no lack of news proves anything."""
     rank = moment.rank
-    if (actor is rank.culprit and actor.waits_for_file_lock) or is_helper_process(actor.process):
+    if _only_wants_lock(rank, actor) or is_helper_process(actor.process):
         return ""
     if _matches_pattern(actor) or _waits_for_gil(rank, actor):
         return ""

@@ -110,7 +110,7 @@ def network(rank: RankEvidence) -> Finding | None:
     actor = rank.culprit
     error = actor.thread.handling
     retries = _retries_request(rank)
-    on_socket = actor.waits_in == "socket" or Mark.NETWORK in actor.doing
+    on_socket = actor.waits_on_socket
     if actor.waits_in in ("", "poll") and not rank.spinning:
         on_socket = on_socket or bool(_USES_SOCKET.search(actor.own_code))
     if retries:
