@@ -19,7 +19,7 @@ from stallguard.ipc import messages
 from stallguard.model.capture import Capture
 from stallguard.model.facts import ThreadFacts
 from stallguard.model.readings import GpuReading
-from stallguard.model.stacks import Frame, Process, Thread, Wait
+from stallguard.model.stacks import FileLock, Frame, Process, Thread, Wait
 from stallguard.probe import frames
 from stallguard.probe.safety import raised_by_signal_handler
 from stallguard.probe.session import Fit
@@ -147,6 +147,37 @@ def test_a_helper_that_only_wakes_and_waits_for_a_core_does_no_work(share, state
         return in_one_call(wait=Wait("futex"), wakeups=1), helper
 
     assert judged_with(threads)[1] == state
+
+
+def beside(kind, other_at):
+    """The state of a rank after 10 s. `other_at` adds to the capture of its process, and returns the processes."""
+    history, earlier = StallHistory(), None
+    for seconds in range(2, 12, 2):
+        capture = capture_of(kind, 7, seconds)
+        capture = replace(capture, processes=other_at(capture.processes[0], seconds))
+        rank = RankEvidence(capture, earlier, 2.0)
+        (history, work), earlier = judge_work(history, rank, diagnose(rank), seconds), capture
+    return work.state
+
+
+@pytest.mark.parametrize(("kind", "state"), [("loop", "working"), ("poll", "stuck")])
+def test_an_awaited_thread_that_takes_a_lock_file_for_each_item_is_judged_by_its_work(kind, state):
+    def with_writer(process, seconds):
+        (main,), (writer,) = process.threads, capture_of(kind, 9, seconds).processes[0].threads
+        stack = (Frame("/env/site-packages/filelock/_api.py", 1, "acquire"), *writer.stack)
+        return (replace(process, threads=(main, replace(writer, id=2, main=False, stack=stack))),)
+
+    assert beside("lock", with_writer) == state
+
+
+@pytest.mark.parametrize(("kind", "state"), [("loop", "working"), ("socket", "stuck")])
+def test_a_watched_child_that_holds_the_polled_lock_file_is_judged_by_its_work(kind, state):
+    def with_holder(process, seconds):
+        threads = (replace(process.threads[0], lock_file="/cache/a.lock"),)
+        holder = replace(capture_of(kind, 9, seconds).processes[0], pid=2, parent=1, guarded=True)
+        return replace(process, threads=threads, locks=(FileLock("/cache/a.lock", holder_pid=2),)), holder
+
+    assert beside("poll", with_holder) == state
 
 
 def changes_in(captures):
