@@ -24,11 +24,13 @@ from stallguard.probe.torch import torch_distributed
 from stallguard.probe.torch.device_marks import DeviceMarker
 from stallguard.probe.torch.flight_recorder import FlightRecorder
 from stallguard.sensors import host, procfs
+from stallguard.sensors.processes import describe
 from stallguard.sensors.sockets import connections
 from stallguard.trackers.wandb import Finder
 from stallguard.trackers.wandb.core import UnsupportedWandbError, WandbCore
 from stallguard.trackers.wandb.settings import WandbRun
 from stallguard.watchdog.kill import kill_tree
+from support.jobs import until
 
 READ_GPU = """
 import msgspec, os, pathlib, sys
@@ -119,6 +121,24 @@ def test_an_abort_does_not_signal_a_reused_pid():
         kill_tree(earlier_owner)
         assert psutil.Process(stranger.pid).status() != psutil.STATUS_STOPPED
     assert stranger.returncode == 0
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="this kernel keeps no count")
+def test_a_threads_wait_for_a_core_is_measured():
+    rivals = [psutil.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(4)]
+    try:
+        for each in rivals:
+            each.cpu_affinity([min(os.sched_getaffinity(0))])
+
+        def waits_more_than_it_runs():
+            (thread,) = describe(rivals[0], (), {}).threads
+            return thread.queued_seconds > 2 * thread.cpu_seconds > 0
+
+        assert until(waits_more_than_it_runs, "a wait for the core", 60)
+    finally:
+        for each in rivals:
+            each.kill()
+            each.wait()
 
 
 def test_collections_are_timed_with_no_python_code_in_the_callback():

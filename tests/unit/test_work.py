@@ -140,11 +140,13 @@ def test_a_thread_that_never_rests_gets_one_verdict_however_crowded_its_core(sha
     assert judged_with(alone, gpu=waiting_kernel) == ("device_hang", "waits_on_device")
 
 
-@pytest.mark.parametrize(("share", "state"), [(0.05, "undecided"), (0.005, "stuck")])
-def test_a_helper_that_only_wakes_and_waits_for_a_core_does_no_work(share, state):
+@pytest.mark.parametrize(
+    ("share", "queued", "state"), [(0.001, 0.95, "undecided"), (0.07, 0.9, "undecided"), (0.07, 0.3, "stuck")]
+)
+def test_a_helper_that_wakes_is_at_work_only_if_it_hardly_rests(share, queued, state):
     def threads(seconds):
-        helper = Thread(2, running=True, cpu_seconds=share * seconds, wakeups=100 * seconds)
-        return in_one_call(wait=Wait("futex"), wakeups=1), helper
+        times = {"cpu_seconds": share * seconds, "queued_seconds": queued * seconds, "wakeups": 100 * seconds}
+        return in_one_call(wait=Wait("futex"), wakeups=1), Thread(2, running=True, **times)
 
     assert judged_with(threads)[1] == state
 

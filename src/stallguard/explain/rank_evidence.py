@@ -11,7 +11,7 @@ from stallguard.model.known_frames import user_frame
 from stallguard.model.readings import GpuReading
 from stallguard.model.stacks import Frame, Thread
 
-_MORE_THAN_A_POLL = 0.02  # of a core
+_READY_SHARE = 0.8  # not all of the time, since the kernel counts a wait for a core only once it ends
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,10 @@ class RankEvidence:
         before = self.earlier_threads.get(actor.key)
         if not (before and before.running and actor.thread.running):
             return False
-        # A thread that only polls is often found waiting for a core too, but it rests in between and uses less.
-        return self.wakeups(actor) == 0 or (self.core_share(actor) or 0) > _MORE_THAN_A_POLL
+        # A thread that only polls is often found waiting for a core too, but it rests in between.
+        now = actor.thread
+        ready_seconds = now.cpu_seconds - before.cpu_seconds + now.queued_seconds - before.queued_seconds
+        return self.wakeups(actor) == 0 or ready_seconds > _READY_SHARE * self.seconds_apart
 
     def wakeups(self, actor: Actor) -> int | None:
         before = self.earlier_threads.get(actor.key)

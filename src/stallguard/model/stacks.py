@@ -46,6 +46,7 @@ class Thread(Struct, frozen=True, omit_defaults=True, gc=False):
     running: bool | None = None  # on a core or waiting for one; None when the source cannot tell
     wait: Wait | None = None
     cpu_seconds: float = 0.0
+    queued_seconds: float = 0.0  # ready to run, while others had the cores
     wakeups: int = 0
     bytes_read: int = 0
     bytes_written: int = 0  # console output excluded

@@ -62,6 +62,12 @@ def wakeups_of(pid: int, thread: int) -> int:
     return procfs.numbers(procfs.proc(pid, "task", thread, "status")).get("voluntary_ctxt_switches", 0)
 
 
+def queued_seconds_of(pid: int, thread: int) -> float:
+    """How long it has waited for a core, or 0 on a kernel that keeps no count."""
+    fields = procfs.text(procfs.proc(pid, "task", thread, "schedstat")).split()
+    return round(int(fields[1]) / 1e9, 2) if fields else 0.0
+
+
 def allowed_cores(processes: Iterable[psutil.Process]) -> int | None:
     with contextlib.suppress(OSError, AttributeError):
         return len({core for each in processes for core in os.sched_getaffinity(each.pid)}) or None
@@ -145,6 +151,7 @@ def _threads(
             running=fields[procfs.STATE] == "R",
             wait=thread_wait(pid, number, fields[procfs.STATE], descriptors, connections, is_native=not thread.stack),
             cpu_seconds=(int(fields[procfs.USER_TICKS]) + int(fields[procfs.SYSTEM_TICKS])) / _TICKS,
+            queued_seconds=queued_seconds_of(pid, number),
             wakeups=wakeups_of(pid, number),
             bytes_read=io.get("rchar", 0),
             bytes_written=written,
