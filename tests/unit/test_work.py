@@ -140,6 +140,24 @@ def test_a_thread_that_never_rests_gets_one_verdict_however_crowded_its_core(sha
     assert judged_with(alone, gpu=waiting_kernel) == ("device_hang", "waits_on_device")
 
 
+TORCH_SAVE = Frame("/e/site-packages/torch/serialization.py", 1, "save")
+
+
+@pytest.mark.parametrize(
+    ("calls", "said"),
+    [
+        ((), "It is always ready to run, and gets 1% of a crowded core."),
+        ((TORCH_SAVE,), "Its innermost call is serialization.py:1 in save."),
+    ],
+)
+def test_a_starved_thread_is_not_said_to_be_idle(calls, said):
+    def capture(seconds):
+        thread = in_one_call(running=True, cpu_seconds=0.01 * seconds)
+        return Capture((Process(1, threads=(replace(thread, stack=(*calls, *thread.stack)),)),), 1)
+
+    assert diagnose(RankEvidence(capture(4), capture(2), 2.0)).evidence == (said,)
+
+
 @pytest.mark.parametrize(
     ("share", "queued", "state"), [(0.001, 0.95, "undecided"), (0.07, 0.9, "undecided"), (0.07, 0.3, "stuck")]
 )

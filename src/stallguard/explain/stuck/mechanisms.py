@@ -230,17 +230,24 @@ def busy_loop(rank: RankEvidence) -> Finding | None:
     if not (rank.spinning and actor.in_users_code):
         return None
     pattern = actor.in_pattern_match or _MATCHES_PATTERN.search(actor.own_code)
-    share = rank.cpu_share
     return rank.finding(
         Cause.BUSY_LOOP,
         "is spinning in a regular expression" if pattern else "is spinning without getting anywhere",
         "Nested repeats such as (a+)+ can take exponential time. Rewrite the pattern, or limit the input's length."
         if pattern
         else "Check the condition that should end this loop, and limit its attempts.",
-        f"It uses {min(share, 1):.0%} of a core." if share is not None else "It was running when the dump was taken.",
+        _use_of_core(rank),
         "It holds the GIL, so no other Python thread can run." if actor.process.holds_gil else "",
         retry_note(actor),
     )
+
+
+def _use_of_core(rank: RankEvidence) -> str:
+    if (share := rank.cpu_share) is None:
+        return "It was running when the dump was taken."
+    if share < 0.5 and rank.stays_ready(rank.culprit):
+        return f"It is always ready to run, and gets {share:.0%} of a crowded core."
+    return f"It uses {min(share, 1):.0%} of a core."
 
 
 def is_retry_loop(actor: Actor) -> bool:

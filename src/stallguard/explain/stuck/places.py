@@ -113,7 +113,8 @@ def with_stack_evidence(finding: Finding, rank: RankEvidence) -> Finding:
         share = rank.cpu_share
         calls = below_user(actor.stack)
         innermost = f"Its innermost call is {place_of(calls[0])}" if calls else "The line is the innermost Python call"
-        evidence.append(innermost + (", and it uses no CPU." if share is not None and share < 0.05 else "."))
+        is_idle = share is not None and share < 0.05 and not rank.spinning
+        evidence.append(innermost + (", and it uses no CPU." if is_idle else "."))
     return replace(finding, evidence=(*evidence, *rank.capture.gaps))
 
 
