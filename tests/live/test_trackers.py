@@ -254,6 +254,8 @@ def test_each_trial_of_a_healthy_sweep_gets_its_own_series_and_ends_as_it_would(
     }
     paces = {name: run.data.metrics["stallguard/step_seconds"] for name, run in runs.items()}
     assert 0.01 < paces["0.02"] < paces["0.2"]
+    second = client.get_metric_history(runs["0.2"].info.run_id, "stallguard/step_seconds")
+    assert all(each.step <= 75 for each in second)
     for run in runs.values():
         assert run.info.status == "FINISHED" and "stallguard/cause" not in run.data.tags
 

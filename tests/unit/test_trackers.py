@@ -58,6 +58,19 @@ def test_a_tracker_that_comes_back_gets_the_corrected_cause_and_all_it_missed():
     assert set(said) == {"Flaky did not take the verdict (no answer). It will be sent again."}
 
 
+def test_a_run_gets_no_point_of_the_run_before_it():
+    link, old, new = Flaky(Run("flaky", "2"), print), Point(100.0, 750, {}), Point(102.0, 9, {})
+    feed = Feed(link, Worker("test", print), earlier_point=old)
+    feed.follow(link.run, old)
+    feed.send_now(Update(points=(old,)))
+    feed.follow(link.run, new)
+    assert feed.worker.drain(60)
+    link.is_down = False
+    feed.send_now()
+    assert feed.worker.drain(60)
+    assert link.taken.points == (new,)
+
+
 def test_a_writer_on_every_rank_does_not_silence_the_rank_that_has_the_wandb_run():
     first, last = rank(0, has_tracker=True), rank(1, has_tracker=True)
     assert tracker_rank(job(first, last)) == 0

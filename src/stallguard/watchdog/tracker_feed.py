@@ -16,8 +16,10 @@ _MOST_VERDICTS = 20
 
 
 class Feed:
-    def __init__(self, link: BaseLink, worker: Worker) -> None:
+    def __init__(self, link: BaseLink, worker: Worker, earlier_point: Point | None = None) -> None:
+        """`earlier_point` is the last of the run before this one. It stays the latest until the next is sampled."""
         self.link, self.worker = link, worker
+        self._earlier_point = earlier_point
         self._unsent = Update()
         self._gate = threading.Lock()
         self._sent_at = time.monotonic()
@@ -28,7 +30,7 @@ class Feed:
         """Called at each tick. `point` is the latest, if there is one worth a place on a chart."""
         has_just_finished = run.finished and not self.link.run.finished
         self.link.run = run
-        if point and point.time - self._charted_at >= self.link.point_seconds:
+        if point and point != self._earlier_point and point.time - self._charted_at >= self.link.point_seconds:
             self._charted_at = point.time
             self._add(Update(points=(point,)))
         if has_just_finished or (self.worker.idle and time.monotonic() - self._sent_at >= self.link.send_seconds):
@@ -39,7 +41,7 @@ class Feed:
         self._add(Update(advice=advice))
 
     def send_now(self, news: Update = Update()) -> None:  # noqa: B008
-        self._add(news)
+        self._add(replace(news, points=tuple(each for each in news.points if each != self._earlier_point)))
         self._sent_at = time.monotonic()
         self.worker.submit(self._send)
 

@@ -112,8 +112,10 @@ class Trackers:
 
     def _begin(self, run: Run, previous: Feed | None) -> None:
         link = trackers.link_to(run, partial(self._stderr.warn_once, run.tracker))
-        feed = Feed(link, previous.worker if previous else Worker(link.name, self._stderr.on_error))
-        if previous:
+        if previous is None:
+            feed = Feed(link, Worker(link.name, self._stderr.on_error))
+        else:
+            feed = Feed(link, previous.worker, earlier_point=self._point)
             previous.follow(replace(previous.link.run, finished=True), None)
             previous.close()
             feed.advised = previous.advised  # the last trial's advice is no news for this one
